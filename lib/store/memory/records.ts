@@ -1,0 +1,160 @@
+import type {
+  Change,
+  FieldIs,
+  Fields,
+  Listed,
+  Records,
+  ShareLimits,
+  Usage,
+  Written,
+} from '../contract.js';
+import { Entry } from './holding.js';
+import { Share } from './share.js';
+
+/** What a record and each of its fields cost on the heap, apart from their text. */
+const BYTES_PER_RECORD = 320;
+const BYTES_PER_FIELD = 32;
+
+class StoredRecord extends Entry {
+  constructor(
+    key: string,
+    expiresAt: number,
+    readonly fields: Fields,
+    readonly weight: number,
+    readonly pinned: boolean,
+    readonly group: string | undefined,
+  ) {
+    super(key, expiresAt);
+  }
+
+  get lastResort(): boolean {
+    return false;
+  }
+}
+
+export class MemoryRecords implements Records {
+  readonly #share: Share<StoredRecord>;
+  readonly #weigh: (key: string, fields: Fields) => number;
+  /** Each session's records by key, earliest created first. */
+  readonly #groups = new Map<string, Map<string, StoredRecord>>();
+
+  constructor(limits: ShareLimits) {
+    this.#weigh = 'maxBytes' in limits ? bytesOf : () => 1;
+    this.#share = new Share({
+      limit: 'maxBytes' in limits ? limits.maxBytes : limits.maxEntries,
+      principalsFirst: limits.principalsFirst,
+      onRemove: (record) => this.#ungroup(record),
+    });
+  }
+
+  read(owner: string, key: string, now: number): Fields | undefined {
+    return this.#find(owner, key, now)?.fields;
+  }
+
+  write(owner: string, key: string, change: Change, now: number): Written {
+    const current = this.#find(owner, key, now);
+    if (!holds(change.when, current?.fields)) return { outcome: 'unmet', fields: current?.fields };
+
+    const fields = apply(change, current?.fields);
+    const weight = this.#weigh(key, fields);
+    if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
+
+    const group = current ? current.group : groupOf(owner, change.session);
+    const pinned = change.pinned ?? false;
+    const record = new StoredRecord(key, now + change.ttlMs, fields, weight, pinned, group);
+    if (current) this.#share.replace(current, record, now);
+    else this.#share.add(owner, record, now);
+    if (group !== undefined) this.#group(group, record, change.maxPerSession ?? Infinity);
+    return { outcome: 'written', fields };
+  }
+
+  delete(owner: string, key: string, now: number, when?: FieldIs): boolean {
+    const record = this.#find(owner, key, now);
+    if (!record || !holds(when, record.fields)) return false;
+    this.#share.remove(record);
+    return true;
+  }
+
+  list(owner: string | undefined, limit: number, now: number): Listed[] {
+    const listed: Listed[] = [];
+    const share = this.#share;
+    for (const holding of owner === undefined ? share.holdings() : [share.holdingOf(owner) ?? []]) {
+      for (const { holding: held, key, fields, expiresAt } of holding) {
+        if (listed.length >= limit) return listed;
+        if (expiresAt > now) listed.push({ owner: held.owner, key, fields });
+      }
+    }
+    return listed;
+  }
+
+  usage(now: number): Usage {
+    this.#share.reclaimAll(now);
+    let bytes = 0;
+    for (const holding of this.#share.holdings()) {
+      for (const { key, fields } of holding) bytes += bytesOf(key, fields);
+    }
+    return { entries: this.#share.size, bytes };
+  }
+
+  dropSession(owner: string, session: string): void {
+    const members = this.#groups.get(groupOf(owner, session)!);
+    for (const record of members?.values() ?? []) this.#share.remove(record);
+  }
+
+  clear(): void {
+    this.#share.reclaimAll(Infinity);
+  }
+
+  #find(owner: string, key: string, now: number): StoredRecord | undefined {
+    return this.#share.unexpired(this.#share.holdingOf(owner)?.find(key), now);
+  }
+
+  #group(group: string, record: StoredRecord, maxMembers: number): void {
+    let members = this.#groups.get(group);
+    if (!members) this.#groups.set(group, (members = new Map()));
+    members.set(record.key, record);
+    if (members.size <= maxMembers) return;
+    for (const member of members.values()) {
+      if (!member.pinned && member !== record) this.#share.remove(member);
+      if (members.size <= maxMembers) return;
+    }
+  }
+
+  #ungroup({ group, key }: StoredRecord): void {
+    if (group === undefined) return;
+    const members = this.#groups.get(group);
+    members?.delete(key);
+    if (members?.size === 0) this.#groups.delete(group);
+  }
+}
+
+function groupOf(owner: string, session: string | undefined): string | undefined {
+  return session === undefined ? undefined : `${owner.length}:${owner}${session}`;
+}
+
+function holds(when: Change['when'], fields: Fields | undefined): boolean {
+  if (when === undefined) return true;
+  if (when === 'absent') return fields === undefined;
+  return fields !== undefined && (when === 'present' || fields[when.field] === when.is);
+}
+
+function apply({ replace, remove, set, add }: Change, current: Fields | undefined): Fields {
+  const base = replace ? undefined : current;
+  if (!base && !add) return set ?? {};
+  if (base && !remove && !set && !add) return base;
+
+  const fields: Record<string, Fields[string]> = {};
+  for (const name in base) if (!remove?.includes(name)) fields[name] = base[name]!;
+  Object.assign(fields, set);
+  for (const name in add) fields[name] = Number(fields[name] ?? 0) + add[name]!;
+  return fields;
+}
+
+function bytesOf(key: string, fields: Fields): number {
+  let bytes = BYTES_PER_RECORD + key.length;
+  for (const name in fields) {
+    const value = fields[name]!;
+    bytes += BYTES_PER_FIELD + (typeof value === 'number' ? 0 : Buffer.byteLength(value));
+  }
+  return bytes;
+}

@@ -1,0 +1,156 @@
+import { isPrincipalOwner } from '../owner.js';
+import { Heap } from './heap.js';
+import { type Entry, Holding } from './holding.js';
+
+/** More than one, so that expired entries leave faster than new ones arrive. */
+const RECLAIMS_PER_WRITE = 2;
+
+export interface ShareOptions<Item> {
+  limit: number;
+  principalsFirst?: boolean | undefined;
+  /** Owners no heavier than this count as equal, and give way least recently written first. */
+  equalUpTo?: number;
+  onRemove?: (entry: Item) => void;
+}
+
+/** The owners of one kind, heaviest first, and the evictable weight of them all. */
+interface Ranking<Item extends Entry> {
+  heap: Heap<Holding<Item>>;
+  weight: number;
+}
+
+/** A bounded set of expiring entries, in which the heaviest owner loses entries first. */
+export class Share<Item extends Entry> {
+  readonly #options: ShareOptions<Item>;
+  readonly #holdings = new Map<string, Holding<Item>>();
+  readonly #byExpiry = new Heap<Item>((a, b) => a.expiresAt < b.expiresAt);
+  readonly #principals: Ranking<Item>;
+  readonly #others: Ranking<Item>;
+  #pinnedWeight = 0;
+  #turn = 0;
+
+  constructor(options: ShareOptions<Item>) {
+    const floor = options.equalUpTo ?? 0;
+    const precedes = (a: Holding<Item>, b: Holding<Item>) =>
+      (Math.max(a.weight, floor) - Math.max(b.weight, floor) || b.turn - a.turn) > 0;
+    this.#options = options;
+    this.#principals = { heap: new Heap(precedes), weight: 0 };
+    this.#others = { heap: new Heap(precedes), weight: 0 };
+  }
+
+  get size(): number {
+    return this.#byExpiry.size;
+  }
+
+  holdingOf(owner: string): Holding<Item> | undefined {
+    return this.#holdings.get(owner);
+  }
+
+  holdings(): Iterable<Holding<Item>> {
+    return this.#holdings.values();
+  }
+
+  /** Removes the entry if it has expired. */
+  unexpired(entry: Item | undefined, now: number): Item | undefined {
+    if (entry === undefined || entry.expiresAt > now) return entry;
+    this.remove(entry);
+    return undefined;
+  }
+
+  /** Whether eviction could make room for `weight`, in place of `replaced`. */
+  canHold(owner: string, weight: number, replaced: Item | undefined, now: number): boolean {
+    const yields = this.#options.principalsFirst && !isPrincipalOwner(owner);
+    const released = replaced?.pinned ? replaced.weight : 0;
+    const fits = () =>
+      this.#pinnedWeight - released + (yields ? this.#principals.weight : 0) + weight <=
+      this.#options.limit;
+    while (!fits()) if (!this.#reclaimOne(now)) return false;
+    return true;
+  }
+
+  /** Adds the entry as its owner's newest, and evicts others to make room. */
+  add(owner: string, entry: Item, now: number): void {
+    for (let done = 0; done < RECLAIMS_PER_WRITE && this.#reclaimOne(now);) done += 1;
+    while (this.#weight + entry.weight > this.#options.limit) {
+      if (!this.#reclaimOne(now) && !this.#evictOne()) break;
+    }
+    const holding = this.#holdings.get(owner) ?? this.#admit(owner);
+    entry.holding = holding;
+    holding.append(entry);
+    holding.turn = ++this.#turn;
+    this.#byExpiry.add(entry);
+    this.#weigh(holding, entry, entry.weight);
+  }
+
+  /** Puts `entry` in the place of one with the same key, without telling `onRemove`. */
+  replace(replaced: Item, entry: Item, now: number): void {
+    const { holding } = replaced;
+    this.#detach(replaced);
+    this.add(holding.owner, entry, now);
+    this.#dismissIfEmpty(holding);
+  }
+
+  remove(entry: Item): void {
+    this.#detach(entry);
+    this.#dismissIfEmpty(entry.holding);
+    this.#options.onRemove?.(entry);
+  }
+
+  reclaimAll(now: number): void {
+    while (this.#reclaimOne(now));
+  }
+
+  get #weight(): number {
+    return this.#pinnedWeight + this.#principals.weight + this.#others.weight;
+  }
+
+  #reclaimOne(now: number): boolean {
+    const first = this.#byExpiry.first;
+    return first !== undefined && this.unexpired(first, now) === undefined;
+  }
+
+  #evictOne(): boolean {
+    // Owners with no principal cost nothing to invent, so against a principal they weigh as one.
+    const principal = this.#principals.heap.first;
+    const toMatch = this.#options.principalsFirst ? 1 : (principal?.weight ?? 0);
+    const holding = this.#others.weight >= toMatch ? this.#others.heap.first : principal;
+    const victim = holding?.nextToEvict();
+    if (victim) this.remove(victim);
+    return victim !== undefined;
+  }
+
+  #admit(owner: string): Holding<Item> {
+    const holding = new Holding<Item>(owner);
+    holding.turn = this.#turn + 1;
+    this.#holdings.set(owner, holding);
+    this.#rankingOf(holding).heap.add(holding);
+    return holding;
+  }
+
+  #dismissIfEmpty(holding: Holding<Item>): void {
+    if (!holding.empty || this.#holdings.get(holding.owner) !== holding) return;
+    this.#holdings.delete(holding.owner);
+    this.#rankingOf(holding).heap.remove(holding);
+  }
+
+  #detach(entry: Item): void {
+    entry.holding.unlink(entry);
+    this.#byExpiry.remove(entry);
+    this.#weigh(entry.holding, entry, -entry.weight);
+  }
+
+  #weigh(holding: Holding<Item>, entry: Item, change: number): void {
+    const ranking = this.#rankingOf(holding);
+    if (entry.pinned) {
+      this.#pinnedWeight += change;
+    } else {
+      holding.weight += change;
+      ranking.weight += change;
+    }
+    ranking.heap.reorder(holding);
+  }
+
+  #rankingOf(holding: Holding<Item>): Ranking<Item> {
+    return isPrincipalOwner(holding.owner) ? this.#principals : this.#others;
+  }
+}
