@@ -1,0 +1,41 @@
+import { isIP } from 'node:net';
+import type { Request } from 'express';
+import { ipKeyGenerator } from 'express-rate-limit';
+import { LRUCache } from 'lru-cache';
+
+export const UNKNOWN_ADDRESS = 'unknown';
+
+/** Some proxies append the client's port: `1.2.3.4:5678`, or `[::1]:5678`. */
+const WITH_PORT = /^(?:([\d.]+):\d+|\[(.+)\](?::\d+)?)$/;
+const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
+
+/** Parsing an IPv6 address costs more than all the rest of a decision. */
+const parsed = new LRUCache<string, string>({ max: 4096 });
+
+/** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
+export function addressOf(req: Request): string {
+  const ip = req.ip ?? req.socket?.remoteAddress;
+  if (ip === undefined) return UNKNOWN_ADDRESS;
+  const known = parsed.get(ip);
+  if (known !== undefined) return known;
+
+  const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
+  const bare = ipv4 ?? ipv6 ?? ip;
+  // Express passes on whatever text a trusted proxy forwarded.
+  if (isIP(bare) === 0) return UNKNOWN_ADDRESS;
+  const address = ipKeyGenerator(bare);
+  parsed.set(ip, address);
+  return address;
+}
+
+/** Whether the request came from this machine, and not through a proxy on it. */
+export function isLocal(req: Request): boolean {
+  return LOOPBACK.test(req.ip ?? '') && !isBehindUntrustedProxy(req);
+}
+
+/** A proxy named the client, and Express's `trust proxy` setting ignores it. */
+export function isBehindUntrustedProxy(req: Request): boolean {
+  const { headers } = req;
+  const forwarded = headers['x-forwarded-for'] ?? headers.forwarded ?? headers['x-real-ip'];
+  return forwarded !== undefined && req.ip === req.socket.remoteAddress;
+}

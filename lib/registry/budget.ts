@@ -1,0 +1,51 @@
+import type { Request } from 'express';
+import { z } from 'zod';
+import type { Awaitable } from '../awaitable.js';
+import type { Caller } from './caller.js';
+
+export interface FloodDecision {
+  /** This call's number in its agent's window, from 1. */
+  count: number;
+  windowStart: number;
+  /** The agent is past `softCapAfter`: serve it, but trim the results. */
+  softCapped: boolean;
+  blocked: boolean;
+  /** How long until a call would pass; 0 unless blocked. */
+  retryAfterMs: number;
+}
+
+export interface Verdict {
+  decision: FloodDecision;
+  /** Refuse the call with these words. Absent when it may pass, as it always may in a dry run. */
+  refusal?: string | undefined;
+  /** Words for the model, on the first soft-capped call of a window. */
+  nudge?: string | undefined;
+}
+
+/** What the two routers need of the flood guard that the user hands them. */
+export interface Budget {
+  /** Unique in its registry, and the same on every instance. */
+  readonly id: string;
+  /**
+   * Charges one call, and reports the decision event. `key` names the counter in place of the
+   * caller's session and agent. The guard's `skip`, `header` and `key` options apply, and only a
+   * throw from one of those fails it. A skipped call has no verdict.
+   */
+  charge(caller: Caller, req: Request, key?: string): Awaitable<Verdict | undefined>;
+}
+
+const budgets = new WeakMap<object, Budget>();
+
+export function offerBudget(guard: object, budget: Budget): void {
+  budgets.set(guard, budget);
+}
+
+/** The routers' `flood` option, as users see it. */
+export interface FloodOption {
+  record(caller: never): Promise<FloodDecision>;
+}
+
+export const floodOption = z
+  .custom<object>((guard) => budgets.has(guard as object), 'expected the result of floodGuard()')
+  .transform((guard) => budgets.get(guard)!)
+  .optional();

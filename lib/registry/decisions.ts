@@ -1,0 +1,77 @@
+import type { IncomingMessage } from 'node:http';
+import { isPending } from '../awaitable.js';
+import type { Identity } from './identity.js';
+import { type LogLevel, logOf } from './request-log.js';
+import type { Warn } from './warnings.js';
+
+const MCP_SESSION_PREFIX_LENGTH = 8;
+
+export interface DecisionDetails {
+  part: 'idempotency' | 'flood' | 'harness' | 'mcp';
+  action: 'replay' | 'soft-cap' | 'refuse' | 'allow' | 'deny' | 'ask' | 'evict' | 'rebuild';
+  /** Why, as a stable code from a fixed set: safe to use as a metric's label. */
+  code: string;
+  /** The part only reported this, and let the call through. */
+  dryRun?: boolean | undefined;
+  /** The flood guard's `name`, and the agent's calls in this window. */
+  guard?: string | undefined;
+  count?: number | undefined;
+  harness?: string | undefined;
+  tool?: string | undefined;
+  gate?: string | undefined;
+  /** The first characters of the MCP session id. The whole id would let a reader use it. */
+  mcpSession?: string | undefined;
+}
+
+/** Never carries a token, a body, an idempotency key or a whole MCP session id. */
+export interface DecisionEvent extends DecisionDetails, Identity {
+  at: number;
+  address?: string | undefined;
+}
+
+export type DecisionListener = (event: DecisionEvent) => unknown;
+
+const LEVELS: Record<DecisionDetails['action'], LogLevel> = {
+  allow: 'debug',
+  replay: 'info',
+  'soft-cap': 'info',
+  ask: 'info',
+  evict: 'info',
+  rebuild: 'info',
+  refuse: 'warn',
+  deny: 'warn',
+};
+
+export class Decisions {
+  readonly listeners = new Set<DecisionListener>();
+
+  constructor(
+    private readonly now: () => number,
+    private readonly warn: Warn,
+  ) {}
+
+  /** Tells the listeners and the request's log. `mcpSession` may be a whole id. */
+  report(
+    details: DecisionDetails,
+    { principal, session, agent, address }: Identity & { address?: string | undefined },
+    req?: IncomingMessage,
+  ): void {
+    const log = logOf(req);
+    if (this.listeners.size === 0 && !log) return;
+
+    const event: DecisionEvent = { ...details, at: this.now(), principal, session, agent, address };
+    if (event.mcpSession) event.mcpSession = event.mcpSession.slice(0, MCP_SESSION_PREFIX_LENGTH);
+    log?.[LEVELS[event.action]]({ decision: event }, `sessionward: ${event.part} ${event.action}`);
+
+    const onError = (error: unknown) =>
+      this.warn('listener_failed', `A decision listener threw: ${String(error)}`, req);
+    for (const listener of this.listeners) {
+      try {
+        const result = listener(event);
+        if (isPending(result)) result.then(undefined, onError);
+      } catch (error) {
+        onError(error);
+      }
+    }
+  }
+}

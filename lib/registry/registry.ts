@@ -1,0 +1,138 @@
+import { z } from 'zod';
+import { callback, parseOptions } from '../options.js';
+import type { Store } from '../store/contract.js';
+import { memoryStore } from '../store/memory/index.js';
+import { UNKNOWN_ADDRESS } from './address.js';
+import { type Caller, type CallerLike, holderOf, type Identify } from './caller.js';
+import { Core, type Snapshot } from './core.js';
+import type { DecisionListener } from './decisions.js';
+import { markGate } from './gate-marks.js';
+
+export interface RegistryOptions {
+  /**
+   * Says who is calling. A field that it leaves out keeps its default source.
+   *
+   * @example
+   * identify: (req) => ({ principal: req.res?.locals.accountId })
+   */
+  identify?: Identify;
+  /** Where state is kept. Default: `memoryStore()`. */
+  store?: Store;
+  /** The clock, in milliseconds. Default: `Date.now`. */
+  now?: () => number;
+}
+
+export interface Registry {
+  /** Who is calling, as all four parts see it. */
+  callerOf(source: CallerLike): Caller;
+  /** Opens a harness gate. With no session, opens it for all the owner's sessions for a while. */
+  mark(caller: CallerLike, gateName: string): Promise<void>;
+  /** Drops a session's keys, gates, agent counters and MCP sessions; never the caller's budget. */
+  endSession(caller: CallerLike): Promise<void>;
+  /** Hears each replay, soft cap, refusal, allow, deny, eviction and rebuild. */
+  on(event: 'decision', listener: DecisionListener): Registry;
+  off(event: 'decision', listener: DecisionListener): Registry;
+  /** Counts and bytes for each part. It visits every entry, so keep it off the request path. */
+  snapshot(): Promise<Snapshot>;
+  /** Empties everything. */
+  reset(): Promise<void>;
+  /** Ends streams, closes MCP servers and stops timers. Safe to call twice. */
+  close(): Promise<void>;
+}
+
+const schema = z.strictObject({
+  identify: callback<Identify>().optional(),
+  store: z
+    .custom<Store>(
+      (store) => typeof (store as Partial<Store> | null)?.records === 'function',
+      'expected the result of memoryStore() or redisStore()',
+    )
+    .optional(),
+  now: callback<() => number>().optional(),
+});
+
+const cores = new WeakMap<Registry, Core>();
+
+/**
+ * Creates the state that the four parts share.
+ *
+ * @example
+ * const registry = createRegistry();
+ * registry.on('decision', (event) => console.log(event.part, event.action));
+ * app.use(idempotencyKey({ registry }), floodGuard({ registry }));
+ */
+export function createRegistry(options?: RegistryOptions): Registry {
+  const settings = parseOptions('createRegistry', schema, options);
+  const { store = memoryStore(), now = () => Date.now(), identify } = settings;
+  const core = new Core(store, now, identify);
+  const { callerOf } = core.callers;
+  let closing: Promise<void> | undefined;
+
+  const registry: Registry = {
+    callerOf,
+    mark: async (caller, gateName) => markGate(core, callerOf(caller), gateName),
+    endSession: async (caller) => endSession(core, callerOf(caller)),
+    on(event, listener) {
+      listenersOf(core, event).add(listener);
+      return registry;
+    },
+    off(event, listener) {
+      listenersOf(core, event).delete(listener);
+      return registry;
+    },
+    snapshot: () => takeSnapshot(core),
+    async reset() {
+      await core.eachPart((part) => part.reset?.());
+      await store.clear();
+    },
+    close: () => (closing ??= core.close()),
+  };
+  cores.set(registry, core);
+  return registry;
+}
+
+/**
+ * The registry of every part that is given none.
+ *
+ * @example
+ * process.once('SIGTERM', () => void defaultRegistry.close());
+ */
+export const defaultRegistry: Registry = createRegistry();
+
+/** Each part's `registry` option. Parsing it yields the registry's core. */
+export const registryOption = z
+  .custom<Registry>(
+    (value) => cores.has(value as Registry),
+    'expected the result of createRegistry()',
+  )
+  .optional()
+  .transform((registry) => cores.get(registry ?? defaultRegistry)!);
+
+function listenersOf(core: Core, event: string): Set<DecisionListener> {
+  if (event !== 'decision') throw new TypeError(`The registry's only event is "decision".`);
+  return core.decisions.listeners;
+}
+
+async function endSession(core: Core, caller: Caller): Promise<void> {
+  const { owner, session } = caller;
+  if (session === undefined) {
+    throw new TypeError('registry.endSession needs a session, as in { principal, session }.');
+  }
+  const holder = holderOf(caller);
+  await Promise.all([
+    core.endSession(owner, session),
+    core.store.counters.dropSession(holder === UNKNOWN_ADDRESS ? undefined : holder, session),
+  ]);
+}
+
+async function takeSnapshot(core: Core): Promise<Snapshot> {
+  const now = core.now();
+  const snapshot: Snapshot = {
+    idempotency: await core.idempotencyRecords.usage(now),
+    flood: await core.store.counters.usage(now),
+    harness: { ...(await core.harnessRecords.usage(now)), sessions: [] },
+    mcp: { entries: 0, bytes: 0, live: 0 },
+  };
+  await core.eachPart((part) => part.report?.(snapshot));
+  return snapshot;
+}

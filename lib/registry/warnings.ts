@@ -1,0 +1,16 @@
+import type { IncomingMessage } from 'node:http';
+import { logOf } from './request-log.js';
+
+/** Reports a misuse, once for each code. `docs/errors.md` lists the codes. */
+export type Warn = (code: string, message: string, req?: IncomingMessage) => void;
+
+export function createWarn(): Warn {
+  const reported = new Set<string>();
+  return (code, message, req) => {
+    if (reported.has(code)) return;
+    reported.add(code);
+    const log = logOf(req);
+    if (log) log.warn({ code }, `sessionward: ${message}`);
+    else process.emitWarning(message, { type: 'SessionwardWarning', code });
+  };
+}
