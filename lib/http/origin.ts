@@ -1,0 +1,36 @@
+import type { IncomingMessage } from 'node:http';
+import { z } from 'zod';
+import type { Problem } from './problem.js';
+
+const LOOPBACK_ORIGIN = /^https?:\/\/(?:localhost|127(?:\.\d{1,3}){3}|\[::1\])(?::\d+)?$/i;
+
+export const FOREIGN_ORIGIN: Problem = {
+  status: 403,
+  code: 'origin_not_allowed',
+  detail: 'This Origin may not call this route. The server can list it in allowedOrigins.',
+};
+
+const origin = z
+  .string()
+  .regex(/^[a-z][\w+.-]*:\/\/[^/*\s]+\/?$/i, 'expected an origin, such as https://app.example.com')
+  .refine((text) => URL.canParse(text), 'expected a valid host and port')
+  .transform((text) => {
+    const { protocol, host } = new URL(text);
+    return `${protocol}//${host}`.toLowerCase();
+  });
+
+/**
+ * The routers' `allowedOrigins` option. Parsing it yields the check. Only browsers send `Origin`,
+ * and it is never compared with `Host`, which a DNS rebinding page controls too.
+ */
+export const allowedOriginsOption = z
+  .array(origin)
+  .optional()
+  .transform((origins) => {
+    const listed = origins && new Set(origins);
+    return function allowsOrigin({ headers }: IncomingMessage): boolean {
+      if (headers.origin === undefined) return true;
+      if (listed) return listed.has(headers.origin.toLowerCase());
+      return LOOPBACK_ORIGIN.test(headers.origin);
+    };
+  });
