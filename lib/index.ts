@@ -1,0 +1,16 @@
+export * from './flood/index.js';
+export * from './harness/index.js';
+export { eventStream } from './http/event-stream.js';
+export type { EventStream, EventStreamOptions } from './http/event-stream.js';
+export * from './idempotency/index.js';
+export * from './mcp/index.js';
+export type { FloodDecision } from './registry/budget.js';
+export type { Caller, CallerLike } from './registry/caller.js';
+export type { Snapshot } from './registry/core.js';
+export type { DecisionEvent } from './registry/decisions.js';
+export type { HarnessSessionState } from './registry/gate-marks.js';
+export { createRegistry, defaultRegistry } from './registry/registry.js';
+export type { Registry, RegistryOptions } from './registry/registry.js';
+export type { VerifyToken } from './registry/verify-token.js';
+export { type Store, StoreUnavailableError } from './store/contract.js';
+export { memoryStore, type MemoryStoreOptions } from './store/memory/index.js';
