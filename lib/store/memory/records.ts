@@ -62,9 +62,11 @@ export class MemoryRecords implements Records {
     const group = current ? current.group : groupOf(owner, change.session);
     const pinned = change.pinned ?? false;
     const record = new StoredRecord(key, now + change.ttlMs, fields, weight, pinned, group);
+    // First, so that the room which the session gives up spares another owner's record.
+    if (group !== undefined) this.#trim(group, key, change.maxPerSession ?? Infinity, now);
     if (current) this.#share.replace(current, record, now);
     else this.#share.add(owner, record, now);
-    if (group !== undefined) this.#group(group, record, change.maxPerSession ?? Infinity);
+    if (group !== undefined) this.#group(group, record);
     return { outcome: 'written', fields };
   }
 
@@ -109,15 +111,23 @@ export class MemoryRecords implements Records {
     return this.#share.unexpired(this.#share.holdingOf(owner)?.find(key), now);
   }
 
-  #group(group: string, record: StoredRecord, maxMembers: number): void {
+  /** Makes room in a session for the record named `key`. */
+  #trim(group: string, key: string, maxMembers: number, now: number): void {
+    const members = this.#groups.get(group);
+    if (!members) return;
+    const room = members.has(key) ? maxMembers : maxMembers - 1;
+    // An expired member must not cost a live one its place.
+    while (members.size > room && this.#share.reclaimOne(now));
+    for (const member of members.values()) {
+      if (members.size <= room) return;
+      if (!member.pinned && member.key !== key) this.#share.remove(member);
+    }
+  }
+
+  #group(group: string, record: StoredRecord): void {
     let members = this.#groups.get(group);
     if (!members) this.#groups.set(group, (members = new Map()));
     members.set(record.key, record);
-    if (members.size <= maxMembers) return;
-    for (const member of members.values()) {
-      if (!member.pinned && member !== record) this.#share.remove(member);
-      if (members.size <= maxMembers) return;
-    }
   }
 
   #ungroup({ group, key }: StoredRecord): void {

@@ -64,15 +64,15 @@ export class Share<Item extends Entry> {
     const fits = () =>
       this.#pinnedWeight - released + (yields ? this.#principals.weight : 0) + weight <=
       this.#options.limit;
-    while (!fits()) if (!this.#reclaimOne(now)) return false;
+    while (!fits()) if (!this.reclaimOne(now)) return false;
     return true;
   }
 
   /** Adds the entry as its owner's newest, and evicts others to make room. */
   add(owner: string, entry: Item, now: number): void {
-    for (let done = 0; done < RECLAIMS_PER_WRITE && this.#reclaimOne(now);) done += 1;
+    for (let done = 0; done < RECLAIMS_PER_WRITE && this.reclaimOne(now);) done += 1;
     while (this.#weight + entry.weight > this.#options.limit) {
-      if (!this.#reclaimOne(now) && !this.#evictOne()) break;
+      if (!this.reclaimOne(now) && !this.#evictOne()) break;
     }
     const holding = this.#holdings.get(owner) ?? this.#admit(owner);
     entry.holding = holding;
@@ -96,17 +96,18 @@ export class Share<Item extends Entry> {
     this.#options.onRemove?.(entry);
   }
 
+  /** Removes one expired entry, if there is any. */
+  reclaimOne(now: number): boolean {
+    const first = this.#byExpiry.first;
+    return first !== undefined && this.unexpired(first, now) === undefined;
+  }
+
   reclaimAll(now: number): void {
-    while (this.#reclaimOne(now));
+    while (this.reclaimOne(now));
   }
 
   get #weight(): number {
     return this.#pinnedWeight + this.#principals.weight + this.#others.weight;
-  }
-
-  #reclaimOne(now: number): boolean {
-    const first = this.#byExpiry.first;
-    return first !== undefined && this.unexpired(first, now) === undefined;
   }
 
   #evictOne(): boolean {

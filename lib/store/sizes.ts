@@ -1,0 +1,36 @@
+import { positiveInteger } from '../options.js';
+import type { ShareLimits } from './contract.js';
+import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
+
+export interface StoreSizes {
+  /** Room for `idempotencyKey`'s stored responses. Default: 128 MiB. */
+  maxIdempotencyBytes?: number;
+  /** How many counters all flood guards keep between them. Default: 100,000. */
+  maxCounters?: number;
+  /** How many sessions `harnessGuard` keeps. Default: 50,000. */
+  maxHarnessSessions?: number;
+}
+
+export const sizeOptions = {
+  maxIdempotencyBytes: positiveInteger.optional(),
+  maxCounters: positiveInteger.min(2).default(DEFAULT_MAX_COUNTERS),
+  maxHarnessSessions: positiveInteger.optional(),
+};
+
+/** Opens each share once, at the size that the user chose for it or else at its part's own. */
+export function shareOpener<Share>(
+  { maxIdempotencyBytes, maxHarnessSessions }: StoreSizes,
+  create: (name: string, limits: ShareLimits) => Share,
+) {
+  const chosen = new Map<string, ShareLimits>();
+  if (maxIdempotencyBytes) chosen.set('idempotency', { maxBytes: maxIdempotencyBytes });
+  if (maxHarnessSessions) chosen.set('harness', { maxEntries: maxHarnessSessions });
+
+  const shares = new Map<string, Share>();
+  const open = (name: string, limits: ShareLimits): Share => {
+    const share = shares.get(name) ?? create(name, chosen.get(name) ?? limits);
+    shares.set(name, share);
+    return share;
+  };
+  return { shares, open };
+}
