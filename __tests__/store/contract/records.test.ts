@@ -1,0 +1,217 @@
+import { beforeEach, expect, test } from '@jest/globals';
+import { AWKWARD_TEXT } from './awkward-text.js';
+import { describeEachStore } from './stores.js';
+
+const ALICE = 'principal:alice';
+const BOB = 'principal:bob';
+const HOUR = 3_600_000;
+
+describeEachStore(({ open, now, pass }) => {
+  let store, other, records;
+  beforeEach(async () => {
+    [store, other] = await open();
+    records = store.records('test', { maxEntries: 5000 });
+  });
+
+  const write = (key, change, { owner = ALICE, share = records } = {}) =>
+    share.write(owner, key, { ttlMs: HOUR, ...change }, now());
+  const read = (key, owner = ALICE) => records.read(owner, key, now());
+  const keysOf = async (owner, share = records) =>
+    (await share.list(owner, Infinity, now())).map(({ key }) => key).sort();
+
+  test('another instance reads each value back with its type', async () => {
+    const set = {
+      text: 'b"é\ud800\0',
+      digits: '12',
+      empty: '',
+      integer: 1_800_000_000_123,
+      fraction: -0.1,
+      bytes: Buffer.from([34, 0, 255, 13, 10]),
+      noBytes: Buffer.alloc(0),
+      exists: 'a name that the store might use',
+    };
+    expect(await write('k', { set })).toEqual({ outcome: 'written', fields: set });
+    expect(await other.records('test', { maxEntries: 5000 }).read(ALICE, 'k', now())).toEqual(set);
+  });
+
+  test('a value of several megabytes comes back whole', async () => {
+    const body = Buffer.alloc(3 * 2 ** 20, 'ÿ\0\r\n');
+    await write('k', { set: { body } });
+    expect((await read('k')).body.equals(body)).toBe(true);
+  });
+
+  test('a record with no fields exists', async () => {
+    expect(await read('k')).toBeUndefined();
+    await write('k', {});
+    expect(await read('k')).toEqual({});
+    expect(await write('k', { when: 'absent' })).toEqual({ outcome: 'unmet', fields: {} });
+  });
+
+  test('a change removes, then sets, then adds', async () => {
+    await write('k', { set: { kept: 1, gone: 2, reset: 3, sum: 4 } });
+    const change = { remove: ['gone', 'reset'], set: { sum: 10 }, add: { sum: -1, reset: 1 } };
+    const fields = { kept: 1, reset: 1, sum: 9 };
+    expect(await write('k', change)).toEqual({ outcome: 'written', fields });
+    expect(await read('k')).toEqual(fields);
+  });
+
+  test('replace starts from no fields', async () => {
+    await write('k', { set: { old: 1, sum: 5 } });
+    await write('k', { replace: true, add: { sum: 1 } });
+    expect(await read('k')).toEqual({ sum: 1 });
+  });
+
+  test('an unmet condition changes nothing and shows the fields', async () => {
+    expect(await write('k', { when: 'present' })).toEqual({ outcome: 'unmet', fields: undefined });
+    expect((await write('k', { when: { field: 'token', is: 1 } })).outcome).toBe('unmet');
+    await write('k', { set: { token: 1 } });
+    for (const when of ['absent', { field: 'token', is: '1' }, { field: 'none', is: 1 }]) {
+      const written = await write('k', { when, set: { token: 2 } });
+      expect(written).toEqual({ outcome: 'unmet', fields: { token: 1 } });
+    }
+    expect((await write('k', { when: { field: 'token', is: 1 } })).outcome).toBe('written');
+  });
+
+  test('of many claims at once, from two instances, one wins', async () => {
+    const shares = [records, other.records('test', { maxEntries: 5000 })];
+    const claims = await Promise.all(
+      Array.from({ length: 40 }, async (_, token) =>
+        write('k', { when: 'absent', set: { token } }, { share: shares[token % 2] }),
+      ),
+    );
+    expect(claims.filter(({ outcome }) => outcome === 'written')).toHaveLength(1);
+    expect(new Set(claims.map(({ fields }) => fields.token)).size).toBe(1);
+  });
+
+  test('delete honours its condition and says what it did', async () => {
+    await write('k', { set: { token: 'mine' } });
+    expect(await records.delete(ALICE, 'k', now(), { field: 'token', is: 'yours' })).toBe(false);
+    expect(await records.delete(ALICE, 'k', now(), { field: 'token', is: 'mine' })).toBe(true);
+    expect(await records.delete(ALICE, 'k', now())).toBe(false);
+    expect(await records.usage(now())).toEqual({ entries: 0, bytes: 0 });
+  });
+
+  test('the latest write sets the expiry, even of a pinned record', async () => {
+    await write('shortened', { set: { n: 1 } });
+    await write('shortened', { ttlMs: 20, pinned: true });
+    await write('extended', { ttlMs: 20 });
+    await write('extended', { ttlMs: Infinity });
+    await write('fractional', { ttlMs: 0.5 });
+    await pass(20);
+    expect(await read('shortened')).toBeUndefined();
+    expect(await keysOf(ALICE)).toEqual(['extended']);
+    expect(await keysOf(undefined)).toEqual(['extended']);
+    expect((await records.usage(now())).entries).toBe(1);
+    expect((await write('shortened', { when: 'absent' })).fields).toEqual({});
+  });
+
+  test('no owner, key, session or field name can pass for another', async () => {
+    const pairs = AWKWARD_TEXT.flatMap((text) => [
+      [text, 'a'],
+      ['b', text],
+    ]);
+    pairs.push(['c:', 'd'], ['c', ':d'], ['c","d', 'e'], ['c', 'd","e']);
+    for (const [n, [owner, key]] of pairs.entries()) {
+      const change = { when: 'absent', set: { [`f${key}`]: n }, session: key };
+      expect((await write(key, change, { owner })).outcome).toBe('written');
+    }
+    for (const [n, [owner, key]] of pairs.entries()) {
+      const fields = { [`f${key}`]: n };
+      expect(await records.list(owner, 100, now())).toContainEqual({ owner, key, fields });
+      await store.dropSession(owner, key);
+      expect(await read(key, owner)).toBeUndefined();
+    }
+  });
+
+  test('list keeps to its owner, its share and its limit', async () => {
+    await write('a', {});
+    await write('b', { pinned: true });
+    await write('c', {}, { owner: BOB });
+    await write('d', {}, { share: store.records('another', { maxEntries: 9 }) });
+    expect(await keysOf(ALICE)).toEqual(['a', 'b']);
+    expect(await keysOf(undefined)).toEqual(['a', 'b', 'c']);
+    expect(await records.list(ALICE, 1, now())).toHaveLength(1);
+    expect(await records.list(undefined, 2, now())).toHaveLength(2);
+  });
+
+  test('usage follows the bytes held', async () => {
+    await write('k', { set: { body: Buffer.alloc(1000) } });
+    const before = await records.usage(now());
+    await write('k', { set: { body: Buffer.alloc(3000) } });
+    expect(await records.usage(now())).toEqual({ entries: 1, bytes: before.bytes + 2000 });
+  });
+
+  test('dropSession reaches shares that this instance never opened, and nothing else', async () => {
+    const share = store.records('another', { maxEntries: 9 });
+    await write('ended', { session: 's', pinned: true });
+    await write('ended', { session: 'read only at creation' });
+    await write('ended', { session: 's' }, { share });
+    await write('sibling', { session: 't' });
+    await write('loose', {});
+    await write('bobs', { session: 's' }, { owner: BOB });
+    await other.dropSession(ALICE, 's');
+    expect(await keysOf(undefined)).toEqual(['bobs', 'loose', 'sibling']);
+    expect(await keysOf(undefined, share)).toEqual([]);
+  });
+
+  test('a session past its cap loses its earliest created record that is not pinned', async () => {
+    const capped = { session: 's', maxPerSession: 3 };
+    await write('a', { ...capped, pinned: true });
+    for (const key of ['b', 'c', 'b', 'd']) await write(key, capped);
+    expect(await keysOf(ALICE)).toEqual(['a', 'c', 'd']);
+  });
+
+  test('expired records do not count against their session', async () => {
+    const capped = { session: 's', maxPerSession: 2 };
+    await write('live', capped);
+    for (const key of ['x', 'y', 'z']) await write(key, { ttlMs: 30 });
+    await write('expired', { ...capped, ttlMs: 30 });
+    await pass(30);
+    await write('new', capped);
+    expect(await keysOf(ALICE)).toEqual(['live', 'new']);
+  });
+
+  test('an owner that fills a share loses its least recently written record', async () => {
+    const share = store.records('small', { maxEntries: 3 });
+    await write('bobs', {}, { share, owner: BOB });
+    for (const key of ['a', 'b', 'c', 'd', 'c', 'e']) await write(key, {}, { share });
+    expect(await keysOf(BOB, share)).toEqual(['bobs']);
+    const kept = await keysOf(ALICE, share);
+    expect(kept).toEqual(expect.arrayContaining(['c', 'e']));
+    expect(kept.length).toBeLessThanOrEqual(3);
+  });
+
+  test('a share of bytes evicts until the record fits, and refuses one that cannot', async () => {
+    const share = store.records('small', { maxBytes: 35_000 });
+    const sized = (bytes) => ({ set: { body: Buffer.alloc(bytes) } });
+    for (const key of ['a', 'b', 'c']) await write(key, sized(10_000), { share });
+    await write('d', sized(20_000), { share });
+    expect(await write('d', sized(35_000), { share })).toEqual({ outcome: 'full' });
+    expect(await keysOf(ALICE, share)).toEqual(['c', 'd']);
+    expect((await share.read(ALICE, 'd', now())).body).toHaveLength(20_000);
+  });
+
+  test('pinned records fill a share until one is unpinned or expires', async () => {
+    const share = store.records('small', { maxEntries: 2 });
+    for (const key of ['a', 'b', 'a']) await write(key, { pinned: true }, { share });
+    expect(await write('c', {}, { share })).toEqual({ outcome: 'full' });
+    await write('a', {}, { share });
+    await write('c', { pinned: true, ttlMs: 20 }, { share });
+    await pass(20);
+    await write('d', {}, { share });
+    expect(await keysOf(ALICE, share)).toEqual(['b', 'd']);
+  });
+
+  test('dropSession and clear finish on more than a thousand records', async () => {
+    const fill = (change) =>
+      Promise.all(Array.from({ length: 1100 }, async (_, n) => write(`k${n}`, change)));
+    await write('kept', {});
+    await fill({ session: 's' });
+    await store.dropSession(ALICE, 's');
+    expect((await records.usage(now())).entries).toBe(1);
+    await fill({});
+    await other.clear();
+    expect(await records.usage(now())).toEqual({ entries: 0, bytes: 0 });
+    expect(await read('kept')).toBeUndefined();
+  });
+});

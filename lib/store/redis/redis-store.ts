@@ -1,0 +1,63 @@
+import { z } from 'zod';
+import { parseOptions, timerMs } from '../../options.js';
+import type { Store } from '../contract.js';
+import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
+import { Bus } from './bus.js';
+import { driverFor, isRedisClient, type RedisClient } from './client.js';
+import { RedisCounters } from './counters.js';
+import { Link } from './link.js';
+import { clearRecords, dropSessionRecords, RedisRecords } from './records.js';
+
+/** On a Cluster, each size holds for each of 16 shards. */
+export interface RedisStoreOptions extends StoreSizes {
+  /** Your own client or cluster, from node-redis or ioredis. You connect it, and you close it. */
+  client: RedisClient;
+  /** Starts each key and channel. Apps that share a Redis need one each. Default: `sessionward:`. */
+  prefix?: string;
+  /** How long an operation waits for Redis before its part carries on without it. Default: 500. */
+  timeoutMs?: number;
+}
+
+const schema = z.strictObject({
+  client: z.custom<RedisClient>(
+    isRedisClient,
+    'expected a client or cluster from redis 5+ or ioredis 5+, and not a promise or a pool',
+  ),
+  prefix: z
+    .string()
+    .regex(/^[^{}]*$/, 'expected no braces, since the store sets its own hash tags')
+    .default('sessionward:'),
+  timeoutMs: timerMs.default(500),
+  ...sizeOptions,
+});
+
+/**
+ * Keeps a registry's state in Redis 7+, Valkey or a Cluster, so that several instances act as one.
+ *
+ * @example
+ * const client = await createClient({ url }).on('error', console.error).connect();
+ * const registry = createRegistry({ store: redisStore({ client }) });
+ */
+export function redisStore(options: RedisStoreOptions): Store {
+  const { client, prefix, timeoutMs, ...sizes } = parseOptions('redisStore', schema, options);
+  const driver = driverFor(client);
+  const link = new Link(driver, prefix, timeoutMs);
+  const counters = new RedisCounters(link, sizes.maxCounters);
+  const bus = new Bus(link, driver);
+
+  return {
+    shared: true,
+    counters,
+    records: shareOpener(sizes, (name, limits) => new RedisRecords(link, name, limits)).open,
+    dropSession: (owner, session) => dropSessionRecords(link, owner, session),
+    publish: (channel, message) => bus.publish(channel, message),
+    subscribe: (channel, listener) => bus.subscribe(channel, listener),
+    async clear() {
+      await Promise.all([counters.clear(), clearRecords(link)]);
+    },
+    close() {
+      bus.close();
+      link.close();
+    },
+  };
+}
