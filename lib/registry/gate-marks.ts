@@ -1,14 +1,67 @@
+import { randomUUID } from 'node:crypto';
+import type { Awaitable } from '../awaitable.js';
+import { type Fields, StoreUnavailableError } from '../store/contract.js';
 import type { Caller } from './caller.js';
 import type { Core } from './core.js';
+import { changeGates, gateField, gateStateOf, SESSION_IDLE_MS } from './harness-sessions.js';
 
-/** What `GET /state` and the snapshot show of one harness session. */
+const OWNER_MARKS_KEY = 'marks';
+
+export const GATE_NAME = /^\P{Cc}{1,64}$/u;
+export const OPENED_BY_MARK = 'mark';
+
+/** What `GET /state` and the snapshot show of one harness session. Times are in milliseconds. */
 export interface HarnessSessionState {
+  owner: string;
   session: string;
+  harness?: string | undefined;
+  /** Where the session began. */
+  cwd?: string | undefined;
+  startedAt?: number | undefined;
+  /** Set from the harness's end event until the session is resumed. */
+  endedAt?: number | undefined;
+  /** `openedBy` is a tool's name, a matcher's `command`, or "mark". */
+  openGates: { name: string; agent?: string | undefined; openedAt: number; openedBy: string }[];
+  lastCheck?: { at: number; tool: string } | undefined;
+  lastBlock?: { at: number; tool: string; code: string; gate?: string | undefined } | undefined;
+  blockCount: number;
+}
+
+/** A mark that named no session. Its id orders it against closes, where clocks could not. */
+export interface OwnerMark {
+  id: string;
+  at: number;
 }
 
 export async function markGate(core: Core, caller: Caller, gateName: string): Promise<void> {
-  const { owner, session } = caller;
-  const now = core.now();
-  const change = { set: { [`mark:${gateName}`]: now }, ttlMs: 24 * 3_600_000, session };
-  await core.harnessRecords.write(owner, session ?? '', change, now);
+  if (typeof gateName !== 'string' || !GATE_NAME.test(gateName)) {
+    throw new TypeError("registry.mark needs a gate's name, as in mark(caller, 'plan').");
+  }
+  const { owner, session, agent = '' } = caller;
+  if (session === undefined) return markOwner(core, owner, gateName);
+
+  const opened = { at: core.now(), by: OPENED_BY_MARK };
+  // Only the guard knows the gate's scope, and it may live in another process.
+  const scopes = [gateField(gateName), gateField(gateName, agent)];
+  await changeGates(core, { ...caller, session }, {}, (fields) => {
+    return new Map(
+      scopes.map((field) => [field, { ...gateStateOf(fields, field), opened, miss: undefined }]),
+    );
+  });
+}
+
+async function markOwner(core: Core, owner: string, gateName: string): Promise<void> {
+  const mark: OwnerMark = { id: randomUUID(), at: core.now() };
+  const change = { set: { [gateField(gateName)]: JSON.stringify(mark) }, ttlMs: SESSION_IDLE_MS };
+  const { outcome } = await core.harnessRecords.write(owner, OWNER_MARKS_KEY, change, mark.at);
+  if (outcome === 'full') throw new StoreUnavailableError('The store is full.');
+}
+
+export function readOwnerMarks(core: Core, owner: string): Awaitable<Fields | undefined> {
+  return core.harnessRecords.read(owner, OWNER_MARKS_KEY, core.now());
+}
+
+export function ownerMarkOf(marks: Fields | undefined, gateName: string): OwnerMark | undefined {
+  const json = marks?.[gateField(gateName)];
+  return json === undefined ? undefined : (JSON.parse(json as string) as OwnerMark);
 }

@@ -1,0 +1,157 @@
+import picomatch from 'picomatch';
+import { z } from 'zod';
+import { isPending } from '../../awaitable.js';
+import type { Call, Step, ToolCall } from '../call.js';
+import { pathUnder } from '../paths.js';
+import { Refusal } from '../refusal.js';
+import { CommandPattern } from '../shell/command-pattern.js';
+import type { ShellCommand } from '../shell/commands.js';
+import { TOOL_KINDS, type ToolKind } from '../tools.js';
+
+/** All the fields that are given must match. */
+export interface MatcherFields {
+  kind?: ToolKind;
+  /** A name or a glob. An MCP tool matches by its bare name, or as `mcp__server__tool`. */
+  tool?: string;
+  /** Words, such as `'git push'`, that one command of a shell line begins with. */
+  command?: string;
+  /** A glob: absolute, or relative to the folder in which the session works. */
+  path?: string;
+  /** `claude`, `codex`, `gemini`, or what another harness calls itself. */
+  harness?: string;
+  /** In `openedBy`: opens the gate without proof of success. A reported failure still does not. */
+  outcome?: 'any';
+}
+
+/**
+ * Picks out tool calls, by their fields or by a synchronous predicate.
+ *
+ * @example
+ * const migrations: Matcher = { kind: 'write', path: 'db/migrations/**' };
+ */
+export type Matcher = MatcherFields | ((call: ToolCall) => boolean);
+
+/** The folders against which a relative glob is tried. */
+export type Folders = () => readonly string[];
+
+export interface CompiledMatcher {
+  anyOutcome: boolean;
+  /** Names it in the session's state, where the tool's name would say too little. */
+  label: string | undefined;
+  matchesCall(call: Call): boolean;
+  matchesStep(step: Step, call: Call, folders: Folders): boolean;
+}
+
+/** A doubt counts as a match where that blocks a call or closes a gate, and never opens one. */
+type Role = 'restricts' | 'opens';
+
+const glob = z
+  .string()
+  .min(1)
+  .refine((text) => !text.startsWith('!'), 'a glob cannot be negated; use a predicate');
+
+const fieldsSchema = z.strictObject({
+  kind: z.enum(TOOL_KINDS).optional(),
+  tool: glob.optional(),
+  command: z
+    .string()
+    .regex(/^\s*[^\s;&|*"'][^;&|*"']*$/, 'expected plain words, such as "git push"')
+    .optional(),
+  path: glob.optional(),
+  harness: z.string().min(1).toLowerCase().optional(),
+  outcome: z.literal('any').optional(),
+});
+
+export function matchersOption(role: Role) {
+  const matcher = z.unknown().transform((given, context): CompiledMatcher => {
+    if (typeof given === 'function') return fromPredicate(given as Predicate, role);
+    const { data, error } = fieldsSchema.safeParse(given);
+    for (const { path, message } of error?.issues ?? []) {
+      context.addIssue({ code: 'custom', path, message });
+    }
+    if (data?.outcome && role !== 'opens') context.addIssue('"outcome" belongs in "openedBy"');
+    if (data?.command && data.path) context.addIssue('give "command" or "path", not both');
+    return data ? fromFields(data, role) : z.NEVER;
+  });
+  return z.array(matcher);
+}
+
+type Predicate = (call: ToolCall) => unknown;
+
+function fromPredicate(predicate: Predicate, role: Role): CompiledMatcher {
+  function test(call: ToolCall): boolean {
+    let result: unknown;
+    try {
+      result = predicate(call);
+    } catch (cause) {
+      throw new Refusal('matcher_failed', "A gate's predicate threw.", { cause });
+    }
+    if (!isPending(result)) return Boolean(result);
+    result.then(undefined, () => {});
+    throw new Refusal('matcher_failed', "A gate's predicate is async, which only a rule may be.");
+  }
+  // An opener is asked about each step, or `npm test; git push` would pass as the prerequisite.
+  return {
+    anyOutcome: false,
+    label: undefined,
+    matchesCall: (call) => role === 'opens' || test(call),
+    matchesStep: (step, call) =>
+      step.command?.form !== 'wrapper' && (role !== 'opens' || test(call.narrowedTo(step))),
+  };
+}
+
+function fromFields(fields: MatcherFields, role: Role): CompiledMatcher {
+  const { kind, harness, command, path } = fields;
+  const matchesTool = fields.tool === undefined ? undefined : toolTest(fields.tool);
+  return {
+    anyOutcome: fields.outcome === 'any',
+    label: command,
+    matchesCall: (call) =>
+      (kind === undefined ||
+        kind === call.kind ||
+        (kind === 'shell' && call.commands.length > 0)) &&
+      (harness === undefined || harness === call.harness) &&
+      (matchesTool === undefined || matchesTool(call)),
+    matchesStep:
+      command !== undefined
+        ? commandTest(command, role)
+        : path !== undefined
+          ? pathTest(path, role)
+          : (step) => step.command?.form !== 'wrapper',
+  };
+}
+
+function toolTest(pattern: string): (call: Call) => boolean {
+  // Codex writes the hyphens of an MCP name as underscores.
+  const spellings = [pattern, pattern.replaceAll('-', '_')];
+  const sources = spellings.map((text) => globToRegExp(text, { bash: true }).source);
+  const regExp = new RegExp(sources.join('|'), 'is');
+  return ({ tool, server }) =>
+    regExp.test(tool) ||
+    (server !== undefined &&
+      (regExp.test(`mcp__${server}__${tool}`) || regExp.test(`mcp_${server}_${tool}`)));
+}
+
+function commandTest(words: string, role: Role): CompiledMatcher['matchesStep'] {
+  const pattern = new CommandPattern(words);
+  // All that `bash test.sh` runs is part of that prerequisite.
+  const isPartOf = (command: ShellCommand | undefined): boolean =>
+    command !== undefined && (pattern.surelyMatches(command) || isPartOf(command.parent));
+  if (role === 'opens') return ({ command }) => isPartOf(command);
+  return ({ command }, { kind, input }) =>
+    command ? pattern.mayMatch(command) : kind === 'shell' && !(input.command ?? input.cmd);
+}
+
+function pathTest(pattern: string, role: Role): CompiledMatcher['matchesStep'] {
+  const regExp = globToRegExp(pattern.endsWith('/') ? `${pattern}**` : pattern);
+  return ({ path }, { kind, paths }, folders) => {
+    if (path === undefined) return role === 'restricts' && kind === 'write' && paths.length === 0;
+    if (regExp.test(path)) return true;
+    return folders().some((folder) => regExp.test(pathUnder(folder, path) ?? ''));
+  };
+}
+
+/** Any letter case, as on macOS and Windows, and a line break is a character like any other. */
+function globToRegExp(pattern: string, options?: picomatch.PicomatchOptions): RegExp {
+  return picomatch.makeRe(pattern, { ...options, dot: true, windows: false, flags: 'is' });
+}

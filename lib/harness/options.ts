@@ -1,0 +1,72 @@
+import { z } from 'zod';
+import { allowedOriginsOption } from '../http/origin.js';
+import { callback, parseOptions, positiveInteger, timerMs } from '../options.js';
+import { type FloodOption, floodOption } from '../registry/budget.js';
+import { SESSION_IDLE_MS } from '../registry/harness-sessions.js';
+import { type Registry, registryOption } from '../registry/registry.js';
+import type { VerifyToken } from '../registry/verify-token.js';
+import { type Gate, gatesOption } from './gates/gate.js';
+import type { Rule } from './rules.js';
+
+export interface HarnessGuardOptions {
+  /** Default: `defaultRegistry`. */
+  registry?: Registry;
+  /**
+   * Steps that must come first. Default: none.
+   *
+   * @example
+   * gates: [{ name: 'plan', blocks: [{ kind: 'write' }], openedBy: [{ tool: 'make_plan' }] }]
+   */
+  gates?: Gate[];
+  /**
+   * Run in order after the gates. A deny beats an ask. Default: none.
+   *
+   * @example
+   * rules: [({ tool }) => (tool === 'deploy' ? { ask: 'Deploy now?' } : undefined)]
+   */
+  rules?: Rule[];
+  /** How long a mark that names no session opens its owner's sessions. Default: 5 minutes. */
+  windowMs?: number;
+  /** The time that the rules have for one call. Keep it below the hook's own. Default: 5 s. */
+  ruleTimeoutMs?: number;
+  /** With `'allow'`, gates pass a session that announced no start. Default: `'enforce'`. */
+  unknownSession?: 'enforce' | 'allow';
+  /**
+   * Charges each tool call to its subagent.
+   *
+   * @example
+   * flood: floodGuard({ softCapAfter: 20, blockAfter: 60 })
+   */
+  flood?: FloodOption;
+  /**
+   * Checks the hook's bearer token. Give `mcpSessionRouter` the same function.
+   *
+   * @example
+   * verifyToken: async (token) => ({ principal: (await verifyJwt(token)).sub })
+   */
+  verifyToken?: VerifyToken;
+  /** Reports each denial, but lets the call through. Default: false. */
+  dryRun?: boolean;
+  /** The origins whose pages may call these routes. Default: loopback origins. */
+  allowedOrigins?: string[];
+}
+
+const schema = z.strictObject({
+  registry: registryOption,
+  gates: gatesOption,
+  rules: z.array(callback<Rule>()).default([]),
+  windowMs: positiveInteger.max(SESSION_IDLE_MS).default(5 * 60_000),
+  ruleTimeoutMs: timerMs.default(5000),
+  unknownSession: z.enum(['enforce', 'allow']).default('enforce'),
+  flood: floodOption,
+  verifyToken: callback<VerifyToken>().optional(),
+  dryRun: z.boolean().default(false),
+  allowedOrigins: allowedOriginsOption,
+});
+
+export type HarnessSettings = ReturnType<typeof parseHarnessOptions>;
+
+export function parseHarnessOptions(options: HarnessGuardOptions | undefined) {
+  const { registry, allowedOrigins, ...given } = parseOptions('harnessGuard', schema, options);
+  return { ...given, core: registry, allowsOrigin: allowedOrigins };
+}

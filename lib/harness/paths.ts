@@ -1,0 +1,65 @@
+import { posix, win32 } from 'node:path';
+import { Refusal } from './refusal.js';
+
+export const MAX_PATH_LENGTH = 4096;
+const MAX_TOTAL_LENGTH = 256 * 1024;
+const PATH_FIELDS = ['file_path', 'filePath', 'notebook_path', 'absolute_path', 'dir_path', 'path'];
+const PATH_LIST_FIELDS = ['paths', 'include'];
+const PATCH_HEADER = /^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):([^\n]*)/;
+
+export function isWindowsPath(path: string): boolean {
+  return /^(?:[a-z]:[\\/]|\\\\)/i.test(path);
+}
+
+/** The files that a tool's input names. */
+export function pathsInInput(input: Readonly<Record<string, unknown>>): string[] {
+  const lists = PATH_LIST_FIELDS.map((field) => input[field]).filter(Array.isArray);
+  const values: unknown[] = PATH_FIELDS.map((field) => input[field]).concat(...lists);
+  return values.filter((value): value is string => typeof value === 'string' && value !== '');
+}
+
+/** The files that a Codex patch adds, changes, deletes or moves to. Codex trims each header. */
+export function pathsInPatch(patch: string): string[] {
+  const paths: string[] = [];
+  for (let at = patch.indexOf('*** '); at >= 0;) {
+    const end = patch.indexOf('\n', at);
+    const line = patch.slice(patch.lastIndexOf('\n', at) + 1, end < 0 ? undefined : end);
+    const path = PATCH_HEADER.exec(line)?.[1]?.trim();
+    if (path) paths.push(path);
+    at = end < 0 ? -1 : patch.indexOf('*** ', end);
+  }
+  return paths;
+}
+
+export function resolvePaths(paths: string[], cwd: string | undefined): string[] {
+  let total = 0;
+  return paths.map((path) => {
+    total += path.length + (cwd?.length ?? 0);
+    if (path.length <= MAX_PATH_LENGTH && total <= MAX_TOTAL_LENGTH) return resolvePath(path, cwd);
+    const limits = `${MAX_PATH_LENGTH} characters each, and ${MAX_TOTAL_LENGTH} in all`;
+    throw new Refusal('event_too_large', `The call's paths are longer than ${limits}.`);
+  });
+}
+
+/** Follows the client's path style and never this server's, and gives forward slashes. */
+export function resolvePath(path: string, cwd: string | undefined): string {
+  const windows = cwd ? isWindowsPath(cwd) : isWindowsPath(path) || path.includes('\\');
+  if (!windows) return posix.isAbsolute(path) ? posix.normalize(path) : posix.join(cwd ?? '', path);
+
+  // `\\?\` only lifts a length limit, and Git Bash writes `C:\` as `/c/`.
+  const plain = (text: string) => text.replace(/^\\\\\?\\/, '').replace(/^\/([a-z])\//i, '$1:/');
+  const resolved = cwd ? win32.resolve(plain(cwd), plain(path)) : win32.normalize(plain(path));
+  return resolved.replaceAll('\\', '/');
+}
+
+/** The rest of a resolved path that lies under a resolved folder, in any letter case. */
+export function pathUnder(folder: string, path: string): string | undefined {
+  const prefix = folder.endsWith('/') ? folder : `${folder}/`;
+  const inside = path.slice(0, prefix.length).toLowerCase() === prefix.toLowerCase();
+  return inside ? path.slice(prefix.length) : undefined;
+}
+
+/** A resolved folder and all those above it. */
+export function foldersUpFrom(folder: string): string[] {
+  return [...folder.matchAll(/\/|$/g)].map(({ index }) => folder.slice(0, index));
+}

@@ -1,0 +1,82 @@
+import type { ShellCommand } from './commands.js';
+import { isOption, looseWords, programOf } from './words.js';
+
+const EXPANSION = /[$`]/;
+const SHORT_OPTIONS = /^-[a-z]+$/i;
+/** With one of these, a command succeeds and does none of its work. */
+const REHEARSAL = /^(?:-h|--help|--version|--dry-run)$/;
+/** How the usual tools are told where to work. Any other option may or may not take a value. */
+const TAKES_VALUE = /^(?:-[Ccfw]|--(?:prefix|cwd|dir|directory|filter|workspace|git-dir))$/;
+
+/**
+ * A matcher's `command`: a program, its leading operands in order, and options in any place.
+ * Where a command can be read two ways, `mayMatch` says yes and `surelyMatches` says no.
+ */
+export class CommandPattern {
+  readonly #program: string;
+  readonly #operands: string[];
+  readonly #options: string[];
+  readonly #looseOperands: string[];
+
+  constructor(pattern: string) {
+    const [first = '', ...rest] = pattern.trim().split(/\s+/);
+    this.#program = programOf(first);
+    this.#operands = rest.filter((word) => !isOption(word));
+    this.#options = rest.filter(isOption);
+    this.#looseOperands = [this.#program, ...looseWords(this.#operands.join(' ')).map(programOf)];
+  }
+
+  mayMatch({ program, words, form }: ShellCommand): boolean {
+    if (form === 'unparsed') return this.#appearsIn(words);
+    // An expansion may stand for any word, but one word at least must be there to read.
+    const named = program === this.#program;
+    if (!named && !(EXPANSION.test(program) && words.includes(this.#operands[0]!))) return false;
+    return this.#mayLeadWithOperands(words) && this.#hasOptions(words);
+  }
+
+  surelyMatches({ program, words }: ShellCommand): boolean {
+    if (program !== this.#program || !this.#hasOptions(words)) return false;
+    if (words.some((word) => REHEARSAL.test(word) && !this.#options.includes(word))) return false;
+    const operands = words.filter(
+      (word, index) => index > 0 && !isOption(word) && !TAKES_VALUE.test(words[index - 1]!),
+    );
+    return this.#operands.every(
+      (operand, index) => operand === operands[index] || operand === words[index + 1],
+    );
+  }
+
+  #mayLeadWithOperands(words: string[]): boolean {
+    // Each number is how many operands one reading of the words so far has matched.
+    let readings = [0];
+    for (let index = 1; index < words.length && readings.length > 0; index++) {
+      if (readings.includes(this.#operands.length)) return true;
+      const word = words[index]!;
+      if (isOption(word)) continue;
+      const expands = EXPANSION.test(word);
+      const before = words[index - 1]!;
+      const mayBeValue = isOption(before) && !before.includes('=');
+      const advanced = readings
+        .filter((matched) => expands || word === this.#operands[matched])
+        .map((matched) => matched + 1);
+      readings = mayBeValue || expands ? [...new Set([...readings, ...advanced])] : advanced;
+    }
+    return readings.includes(this.#operands.length);
+  }
+
+  #hasOptions(words: string[]): boolean {
+    return this.#options.every((option) => {
+      if (words.some((word) => word === option || word.startsWith(`${option}=`))) return true;
+      if (!SHORT_OPTIONS.test(option)) return false;
+      // `-rf` is also written `-fr` and `-r -f`, and `-i` as `-i.bak`.
+      const letters = words.map((word) => /^-([a-z]+)/i.exec(word)?.[1] ?? '').join('');
+      return Array.from(option.slice(1)).every((letter) => letters.includes(letter));
+    });
+  }
+
+  #appearsIn(words: string[]): boolean {
+    let matched = 0;
+    for (const word of words) if (programOf(word) === this.#looseOperands[matched]) matched++;
+    if (matched < this.#looseOperands.length) return false;
+    return this.#options.some((option) => option.includes('=')) || this.#hasOptions(words);
+  }
+}

@@ -1,0 +1,131 @@
+import { type Command, forEachChild, parse, type SyntaxNode } from './unbash.js';
+import { looseWords, programOf } from './words.js';
+import { unwrap } from './wrappers.js';
+
+/** Wrappers inside wrappers, each of which reads its words again. */
+const MAX_WRAPPING = 8;
+/** Reads the same in Bash and in PowerShell. */
+const PLAIN_LINE = /^[\w ./:=-]*$/;
+
+export interface ShellCommand {
+  program: string;
+  words: string[];
+  /** A `wrapper` only runs other commands of the list. `unparsed` holds the words of a line. */
+  form: 'simple' | 'wrapper' | 'unparsed';
+  /** The line can only succeed if this command has run and succeeded. */
+  proven: boolean;
+  /** The wrapper that runs it. */
+  parent?: ShellCommand;
+}
+
+/** Every command of a shell line, in the order in which they begin. */
+export function commandsOf(line: string, grammar: 'bash' | 'powershell'): ShellCommand[] {
+  if (grammar === 'powershell' && !PLAIN_LINE.test(line.trim())) return [unparsed(line)];
+  const source = line.replaceAll('\r\n', '\n').trim();
+  const reader = new LineReader();
+  try {
+    reader.readScript(source, true, 0);
+  } catch (error) {
+    // The parser bounds its own nesting, but not the depth of a long arithmetic chain.
+    if ((error as Error).name !== 'RangeError') throw error;
+    reader.complete = false;
+  }
+
+  const { commands, complete, statusForged } = reader;
+  if (!complete) commands.push(unparsed(source));
+  if (!complete || statusForged) for (const command of commands) command.proven = false;
+  return commands;
+}
+
+function unparsed(line: string): ShellCommand {
+  return { program: '', words: looseWords(line), form: 'unparsed', proven: false };
+}
+
+class LineReader {
+  readonly commands: ShellCommand[] = [];
+  /** False once some part of the line could not be read. */
+  complete = true;
+  /** The line may end early with status 0, or redefine a command. */
+  statusForged = false;
+
+  readScript(source: string, proven: boolean, depth: number): void {
+    this.#visit(parse(source), proven, depth);
+  }
+
+  #visit(node: SyntaxNode, proven: boolean, depth: number): void {
+    switch (node.type) {
+      case 'Script':
+        if (node.errors?.length) this.complete = false;
+        return this.#visitList(node.commands, node.commands.length - 1, proven, depth);
+      case 'CompoundList':
+        return this.#visitList(node.commands, node.commands.length - 1, proven, depth);
+      case 'Statement':
+        return this.#visit(node.command, proven && !node.background, depth);
+      case 'AndOr': {
+        // The operand after an `||` may never have run.
+        const lastOr = node.operators.lastIndexOf('||');
+        return this.#visitList(node.commands, lastOr < 0 ? 0 : lastOr + 2, proven, depth);
+      }
+      case 'Pipeline': {
+        const negated = node.prefixes.some(({ type }) => type === 'Negation');
+        return this.#visitList(node.commands, node.commands.length - 1, proven && !negated, depth);
+      }
+      case 'Subshell':
+      case 'BraceGroup':
+        return this.#visit(node.body, proven, depth);
+      case 'Redirected':
+        this.#visitList(node.redirects, 0, false, depth);
+        return this.#visit(node.command, proven, depth);
+      case 'Command':
+        return this.#visitCommand(node, proven, depth);
+      case 'Word':
+        // Asking for a word's parts parses it, and only a substitution can hold a command.
+        if (!/[`(]|\$\{/.test(node.text)) return;
+        break;
+      case 'Function':
+        this.statusForged = true;
+        break;
+    }
+    forEachChild(node, (child) => this.#visit(child, false, depth));
+  }
+
+  #visitList(nodes: readonly SyntaxNode[], firstProven: number, proven: boolean, depth: number) {
+    for (let index = 0; index < nodes.length; index++) {
+      this.#visit(nodes[index]!, proven && index >= firstProven, depth);
+    }
+  }
+
+  #visitCommand(node: Command, proven: boolean, depth: number): void {
+    forEachChild(node, (child) => this.#visit(child, false, depth));
+    const words = node.name ? [node.name.value] : [];
+    for (const word of node.args) words.push(word.type === 'Word' ? word.value : word.text);
+    this.#add(words, proven, depth);
+  }
+
+  #add(words: string[], proven: boolean, depth: number): void {
+    const program = programOf(words[0] ?? '');
+    if (forgesStatus(program, words)) this.statusForged = true;
+    const wrapped = unwrap(program, words);
+    const command: ShellCommand = { program, words, form: 'simple', proven };
+    const firstInner = this.commands.push(command);
+    if (!wrapped) return;
+
+    if (wrapped.form === 'unknown' || depth === MAX_WRAPPING) this.complete = false;
+    else if (wrapped.form === 'script') {
+      this.readScript(wrapped.script, proven && wrapped.keepsStatus, depth + 1);
+    } else {
+      for (const inner of wrapped.commands) {
+        this.#add(inner, proven && wrapped.keepsStatus, depth + 1);
+      }
+    }
+    for (const inner of this.commands.slice(firstInner)) {
+      inner.parent ??= command;
+      command.form = 'wrapper';
+    }
+  }
+}
+
+function forgesStatus(program: string, words: string[]): boolean {
+  if (program === 'exit' || program === 'return') return !/^[1-9]\d?$/.test(words[1] ?? '');
+  return program === 'trap' || program === 'alias' || (program === 'exec' && words.length > 1);
+}

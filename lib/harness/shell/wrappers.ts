@@ -1,0 +1,110 @@
+/** What a command runs in its turn. `keepsStatus`: its success means that of what it ran. */
+export type Wrapped =
+  | { form: 'commands'; commands: string[][]; keepsStatus: boolean }
+  | { form: 'script'; script: string; keepsStatus: boolean }
+  /** It runs text that cannot be had from its arguments, or that is not Bash. */
+  | { form: 'unknown' };
+
+interface Prefix {
+  /** Options whose value is the next word. */
+  valued?: RegExp;
+  /** Operands that come before the command. */
+  operands?: number;
+  /** Options with which it may succeed though the command did not. `true` where it always may. */
+  losesStatus?: RegExp | true;
+  /** Options whose value is itself a command line. */
+  opaque?: RegExp;
+}
+
+const PREFIXES = new Map<string, Prefix>(
+  Object.entries({
+    builtin: {},
+    command: { losesStatus: /^-p?[vV]/ },
+    doas: { valued: /^-[a-z]*[uC]$/, losesStatus: /^-[CL]/ },
+    env: {
+      valued: /^-[i0v]*[uCaP]$|^--(?:unset|chdir|argv0)$/,
+      opaque: /^-[i0v]*S|^--split-string/,
+    },
+    exec: { valued: /^-[cl]*a$/ },
+    nice: { valued: /^-n$|^--adjustment$/ },
+    nohup: {},
+    npx: { valued: /^-[pw]$|^--(?:package|workspace)$/, opaque: /^-c$|^--call/ },
+    setsid: { losesStatus: true },
+    stdbuf: { valued: /^-[ioe]$|^--(?:input|output|error)$/ },
+    sudo: {
+      valued: /^-[AbEHiknPSs]*[CDghpRrTtUu]$|^--(?:user|group|host|prompt|chdir|chroot|role|type)$/,
+      losesStatus: /^-[AEHiknPSs]*[blv]|^--(?:background|list|validate)$/,
+    },
+    time: { valued: /^-[fo]$|^--(?:format|output)$/ },
+    timeout: { valued: /^-[ks]$|^--(?:kill-after|signal)$/, operands: 1 },
+    xargs: {
+      valued: /^-[0oprtx]*[adEIJLnPRSs]$|^--(?:arg-file|delimiter|max-(?:args|procs|chars))$/,
+      losesStatus: true,
+    },
+  } satisfies Record<string, Prefix>),
+);
+
+const BOURNE_SHELLS = new Set(['bash', 'sh', 'zsh', 'dash', 'ksh', 'ash']);
+const OTHER_RUNNERS = new Set(['pwsh', 'powershell', 'cmd', 'fish', 'su', 'watch', 'parallel']);
+const ASSIGNMENT = /^\w+=/;
+
+export function unwrap(program: string, words: string[]): Wrapped | undefined {
+  const prefix = PREFIXES.get(program);
+  if (prefix) return afterPrefix(prefix, words);
+  if (BOURNE_SHELLS.has(program)) return shellScript(words);
+  if (OTHER_RUNNERS.has(program)) return { form: 'unknown' };
+  if (program === 'find') return findActions(words);
+  if (program === 'trap') return { form: 'script', script: words[1] ?? '', keepsStatus: false };
+  if (program !== 'eval') return undefined;
+  return { form: 'script', script: words.slice(1).join(' '), keepsStatus: true };
+}
+
+function afterPrefix(prefix: Prefix, words: string[]): Wrapped | undefined {
+  const { valued, losesStatus, opaque } = prefix;
+  let { operands = 0 } = prefix;
+  let keepsStatus = losesStatus !== true;
+  for (let index = 1; index < words.length; index++) {
+    const word = words[index]!;
+    if (word.startsWith('-')) {
+      if (opaque?.test(word)) return { form: 'unknown' };
+      if (word === '--help' || word === '--version') keepsStatus = false;
+      if (losesStatus !== true && losesStatus?.test(word)) keepsStatus = false;
+      if (valued?.test(word)) index++;
+    } else if (!ASSIGNMENT.test(word) && operands-- === 0) {
+      return { form: 'commands', commands: [words.slice(index)], keepsStatus };
+    }
+  }
+  return undefined;
+}
+
+function shellScript(words: string[]): Wrapped | undefined {
+  let flags = '';
+  let index = 1;
+  for (; index < words.length && /^[-+]/.test(words[index]!); index++) {
+    const word = words[index]!;
+    if (/^-[a-z]+$/i.test(word)) flags += word;
+    if (/^[-+][a-z]*o$|^--(?:rcfile|init-file)$/i.test(word)) index++;
+  }
+  const operand = words[index];
+  if (operand === undefined || (flags.includes('s') && !flags.includes('c'))) {
+    // The script comes on standard input, from a pipe or a here-document.
+    return { form: 'unknown' };
+  }
+  const keepsStatus = !flags.includes('n');
+  if (flags.includes('c')) return { form: 'script', script: operand, keepsStatus };
+  return { form: 'commands', commands: [words.slice(index)], keepsStatus };
+}
+
+function findActions(words: string[]): Wrapped | undefined {
+  const commands: string[][] = [];
+  let action: string[] | undefined;
+  for (const word of words) {
+    if (word === ';' || word === '+') action = undefined;
+    else if (action) action.push(word);
+    else if (/^-(?:exec|ok)(?:dir)?$/.test(word)) commands.push((action = []));
+  }
+  // Find does work of its own, such as -delete, so an empty command stands for that.
+  return commands.length > 0
+    ? { form: 'commands', commands: [...commands, []], keepsStatus: false }
+    : undefined;
+}
