@@ -3,6 +3,8 @@ import type { Awaitable } from '../awaitable.js';
 /**
  * Storage for a registry: a few atomic operations and no policy. Each operation is one round
  * trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
+ * One that was rejected may still have taken effect, though not after its time was up. Operations
+ * that are not awaited in turn may take effect in either order.
  *
  * `now` is the registry's clock. A remote store times expiry by its own clock instead, since
  * instances disagree, and reports instants relative to `now`.
@@ -17,7 +19,10 @@ export interface Store {
   dropSession(owner: string, session: string): Awaitable<void>;
   /** Delivers at most once, in order, to the current subscribers, the sender's own included. */
   publish(channel: string, message: string): Awaitable<void>;
-  /** Returns at once, and keeps the subscription alive across outages until it is cancelled. */
+  /**
+   * Returns at once, and keeps the subscription alive across outages until it is cancelled. What
+   * is published during one is lost. A listener that throws is reported, and disturbs nothing.
+   */
   subscribe(channel: string, listener: (message: string) => void): Subscription;
   clear(): Awaitable<void>;
   close(): Awaitable<void>;
@@ -39,13 +44,16 @@ export interface Usage {
   bytes: number;
 }
 
-/** Expiring records of named fields. When a share is full, its heaviest owner loses its oldest. */
+/**
+ * Expiring records of named fields. When a share is full, its heaviest owner loses the record that
+ * it wrote least recently. A Redis Cluster applies the limits to each shard of owners.
+ */
 export interface Records {
   read(owner: string, key: string, now: number): Awaitable<Fields | undefined>;
   write(owner: string, key: string, change: Change, now: number): Awaitable<Written>;
   /** Resolves to whether a record was deleted. */
   delete(owner: string, key: string, now: number, when?: FieldIs): Awaitable<boolean>;
-  /** Up to `limit` live records, of one owner or of all. Too slow for a request path. */
+  /** Up to `limit` live records, of one owner or of all, in no order. Too slow for a request path. */
   list(owner: string | undefined, limit: number, now: number): Awaitable<Listed[]>;
   usage(now: number): Awaitable<Usage>;
 }
@@ -94,7 +102,8 @@ export interface Listed {
 export interface Counters {
   /**
    * If the ceiling is spent, changes nothing. Otherwise adds one to the counter and, if that
-   * leaves it within `limit`, one to the ceiling.
+   * leaves it within `limit`, one to the ceiling. With no room for a new counter, the memory store
+   * evicts, and a remote store rejects so that the caller counts by itself.
    */
   charge(charge: Charge, now: number): Awaitable<Tally>;
   /** Deletes a session's counters, never a ceiling. No holder means any without a principal. */

@@ -7,6 +7,7 @@ import type { Link } from './link.js';
 import { script } from './script.js';
 
 const HEARTBEAT_MS = 2000;
+const RETRY_MS = 200;
 const CONNECT_TIMEOUT_MS = 10_000;
 
 /** Only Redis sees the root as the client's own `keyPrefix` leaves it. */
@@ -59,8 +60,9 @@ export class Bus {
       const connected = await this.#connect();
       onAttempt();
       if (connected) while (await this.#stillHears());
+      // Asking for the channel's name again is cheap, and opening another connection is not.
+      else await this.#pause(this.#connection ? HEARTBEAT_MS : RETRY_MS);
       this.#disconnect();
-      if (!connected) await this.#pause(HEARTBEAT_MS);
     }
   }
 

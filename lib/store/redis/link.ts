@@ -11,6 +11,8 @@ const CLUSTER_SHARDS = 16;
 
 const PROBE = script('return 1');
 const PROBE_INTERVAL_MS = 100;
+/** A client may hold a command for ever, as for a node that has been replaced. */
+const PROBE_PATIENCE_MS = 10_000;
 const WARNING_INTERVAL_MS = 60_000;
 
 /** Runs scripts within the time limit, and stops sending them to a shard that does not answer. */
@@ -32,14 +34,14 @@ export class Link {
     );
   }
 
-  /** By FNV-1a, over the name's UTF-16 code units. */
+  /** By FNV-1a over the name's UTF-16 code units, folded in half to mix its low bits. */
   shardOf(owner: string): Shard {
     if (this.shards.length === 1) return this.shards[0]!;
     let hash = 0x811c9dc5;
     for (let at = 0; at < owner.length; at++) {
       hash = Math.imul(hash ^ owner.charCodeAt(at), 0x01000193);
     }
-    return this.shards[(hash >>> 16) % this.shards.length]!;
+    return this.shards[((hash ^ (hash >>> 16)) >>> 0) % this.shards.length]!;
   }
 
   /** The one owner's shard, or all of them. */
@@ -111,11 +113,14 @@ export class Link {
     return error;
   }
 
-  /** Keeps one command with the client, however long that takes, until one is answered in time. */
+  /** Sends one command at a time, until one is answered within the time limit. */
   async #probe(shard: Shard): Promise<void> {
     while (!this.#closed) {
       const deadline = performance.now() + this.timeoutMs;
-      const answer = await shard.send(PROBE, ['0'], deadline).catch(() => undefined);
+      const answer = await Promise.race([
+        shard.send(PROBE, ['0'], deadline).catch(() => undefined),
+        sleep(this.timeoutMs + PROBE_PATIENCE_MS, undefined, { ref: false }),
+      ]);
       if (answer !== undefined && performance.now() < deadline) break;
       await sleep(PROBE_INTERVAL_MS, undefined, { ref: false });
     }
