@@ -37,7 +37,7 @@ test('soft-caps call softCapAfter + 1 and blocks call blockAfter + 1', async () 
 
   await call('a').expect(429);
   expect(decisions).toMatchObject([
-    { part: 'flood', action: 'soft-cap', principal: 'ann', agent: 'a', count: 2 },
+    { part: 'flood', action: 'soft-cap', principal: 'ann', agent: 'a', address: '127.0.0.1' },
     { part: 'flood', action: 'refuse', code: 'agent_limit_reached', count: 3 },
   ]);
 });

@@ -1,27 +1,14 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { andThen, type Awaitable, isPending } from '../awaitable.js';
 import { sendProblem, setRetryAfter } from '../http/problem.js';
-import { addressOf, isBehindUntrustedProxy } from '../registry/address.js';
+import { addressOf, isUntrustedProxy, UNKNOWN_ADDRESS } from '../registry/address.js';
 import { type FloodDecision, offerBudget } from '../registry/budget.js';
 import type { CallerLike } from '../registry/caller.js';
 import { idOf } from '../registry/identity.js';
 import { headerWriter } from './headers.js';
 import { Meter, type Reading, refusalCode, type Spender } from './meter.js';
 import { type FloodGuardOptions, parseFloodOptions } from './options.js';
-
-declare global {
-  namespace Express {
-    interface Request {
-      /**
-       * What `floodGuard` decided about this request.
-       *
-       * @example
-       * res.json(req.flood?.softCapped ? results.slice(0, 3) : results);
-       */
-      flood?: FloodDecision;
-    }
-  }
-}
+import { RequestFlood } from './request-flood.js';
 
 export interface FloodGuard extends RequestHandler {
   /**
@@ -46,11 +33,9 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
   const { core, id, skip, key: keyOf, onBlocked } = settings;
   const meter = new Meter(settings);
   const writeHeaders = headerWriter(settings);
-  const charged = Symbol(id);
-  type Marked = Request & { [charged]?: Reading | 'redeemed' };
 
   function charge(spender: Spender, req: Request, key?: string): Awaitable<Reading | undefined> {
-    if (spender.principal === undefined && isBehindUntrustedProxy(req)) {
+    if (spender.principal === undefined && isUntrustedProxy(spender.address, req)) {
       core.warn(
         'untrusted_proxy',
         'A proxy forwards requests that have no principal, so all its clients share one budget. ' +
@@ -66,12 +51,11 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
     );
   }
 
-  function answer(reading: Reading, req: Marked, res: Response, next: NextFunction): unknown {
+  function answer(reading: Reading, req: Request, res: Response, next: NextFunction): unknown {
     const { decision, refusal } = reading;
-    req[charged] = reading;
-    // A laxer guard further on must not hide this request's soft cap from the handler.
-    if (!req.flood?.softCapped || decision.softCapped || decision.blocked) req.flood = decision;
-    if (!res.headersSent) writeHeaders(res, reading);
+    const earlier = req.flood;
+    req.flood = new RequestFlood(meter, reading, earlier);
+    if (!res.headersSent) writeHeaders(res, reading, earlier !== undefined);
     if (refusal === undefined) return next();
 
     setRetryAfter(res, decision.retryAfterMs);
@@ -79,10 +63,12 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
     return sendProblem(res, { status: 429, code: refusalCode(reading.tally), detail: refusal });
   }
 
-  function floodGuardMiddleware(req: Marked, res: Response, next: NextFunction): void {
-    if (req[charged] || isPreflight(req)) return next();
+  function floodGuardMiddleware(req: Request, res: Response, next: NextFunction): void {
+    if (RequestFlood.chargeBy(meter, req.flood) || isPreflight(req)) return next();
     const { principal, session, agent } = core.callers.identityOf(req);
-    const spender = { principal, session, agent, address: addressOf(req) };
+    // `req.ip` is slow, and a principal's budget does not depend on it.
+    const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
+    const spender = { principal, session, agent, address };
     const done = andThen(charge(spender, req), (reading) =>
       reading ? answer(reading, req, res, next) : next(),
     );
@@ -91,12 +77,13 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
 
   offerBudget(floodGuardMiddleware, {
     id,
-    charge(caller, req: Marked, key) {
+    charge(caller, req: Request, key) {
       // Mounted in front of the router as well, the guard has charged this request's first call.
-      const earlier = req[charged];
-      if (earlier === undefined || earlier === 'redeemed') return charge(caller, req, key);
-      req[charged] = 'redeemed';
-      return earlier;
+      const charged = RequestFlood.chargeBy(meter, req.flood);
+      const reading = charged?.reading;
+      if (!reading) return charge(caller, req, key);
+      charged.reading = undefined;
+      return reading;
     },
   });
 
@@ -106,6 +93,6 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
   });
 }
 
-function isPreflight({ method, headers }: Request): boolean {
-  return method === 'OPTIONS' && headers['access-control-request-method'] !== undefined;
+function isPreflight(req: Request): boolean {
+  return req.method === 'OPTIONS' && req.headers['access-control-request-method'] !== undefined;
 }

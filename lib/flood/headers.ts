@@ -3,22 +3,18 @@ import { wholeSeconds } from '../http/problem.js';
 import type { Reading } from './meter.js';
 import type { FloodSettings } from './options.js';
 
-export type HeaderWriter = (res: ServerResponse, reading: Reading) => void;
+export type HeaderWriter = (res: ServerResponse, reading: Reading, afterAnother: boolean) => void;
 
 /** Writes the fields of draft-ietf-httpapi-ratelimit-headers, with one item for each level. */
 export function headerWriter(settings: FloodSettings): HeaderWriter {
   const alone = formatter(settings, '');
-  // Policy names must differ within a response, so a second limiter's carry its name.
+  // Policy names must differ within a response, so a second guard's carry its name.
   const beside = formatter(settings, `${settings.id}-`);
 
-  return (res, reading) => {
-    if (res.hasHeader('ratelimit')) {
-      res.appendHeader('RateLimit-Policy', beside.policy);
-      res.appendHeader('RateLimit', beside.remaining(reading));
-    } else {
-      res.setHeader('RateLimit-Policy', alone.policy);
-      res.setHeader('RateLimit', alone.remaining(reading));
-    }
+  return (res, reading, afterAnother) => {
+    const { policy, remaining } = afterAnother ? beside : alone;
+    res.appendHeader('RateLimit-Policy', policy);
+    res.appendHeader('RateLimit', remaining(reading));
     if (reading.decision.softCapped) res.setHeader('RateLimit-Soft-Capped', 'true');
   };
 }

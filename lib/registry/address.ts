@@ -14,7 +14,10 @@ const parsed = new LRUCache<string, string>({ max: 4096 });
 
 /** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
 export function addressOf(req: Request): string {
-  const ip = req.ip ?? req.socket?.remoteAddress;
+  return clientOf(req.ip ?? req.socket?.remoteAddress);
+}
+
+function clientOf(ip: string | undefined): string {
   if (ip === undefined) return UNKNOWN_ADDRESS;
   const known = parsed.get(ip);
   if (known !== undefined) return known;
@@ -30,12 +33,12 @@ export function addressOf(req: Request): string {
 
 /** Whether the request came from this machine, and not through a proxy on it. */
 export function isLocal(req: Request): boolean {
-  return LOOPBACK.test(req.ip ?? '') && !isBehindUntrustedProxy(req);
+  return LOOPBACK.test(req.ip ?? '') && !isUntrustedProxy(addressOf(req), req);
 }
 
-/** A proxy named the client, and Express's `trust proxy` setting ignores it. */
-export function isBehindUntrustedProxy(req: Request): boolean {
+/** Whether `address` is that of a proxy which named its client, but `trust proxy` ignored it. */
+export function isUntrustedProxy(address: string, req: Request): boolean {
   const { headers } = req;
   const forwarded = headers['x-forwarded-for'] ?? headers.forwarded ?? headers['x-real-ip'];
-  return forwarded !== undefined && req.ip === req.socket.remoteAddress;
+  return forwarded !== undefined && address === clientOf(req.socket.remoteAddress);
 }

@@ -1,5 +1,7 @@
 import type { IncomingMessage } from 'node:http';
+import type { Request } from 'express';
 import { isPending } from '../awaitable.js';
+import { addressOf, UNKNOWN_ADDRESS } from './address.js';
 import type { Identity } from './identity.js';
 import { type LogLevel, logOf } from './request-log.js';
 import type { Warn } from './warnings.js';
@@ -60,6 +62,7 @@ export class Decisions {
     if (this.listeners.size === 0 && !log) return;
 
     const event: DecisionEvent = { ...details, at: this.now(), principal, session, agent, address };
+    if (address === UNKNOWN_ADDRESS) event.address = req && addressOf(req as Request);
     if (event.mcpSession) event.mcpSession = event.mcpSession.slice(0, MCP_SESSION_PREFIX_LENGTH);
     log?.[LEVELS[event.action]]({ decision: event }, `sessionward: ${event.part} ${event.action}`);
 
