@@ -1,0 +1,35 @@
+// One contestant in its own process. A suite's `start` gives `{ app }` or `{ port }` for work that
+// comes over HTTP, or `{ step }` for work that is called directly.
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import { repeat } from './repeat.mjs';
+import { stopwatch } from './stopwatch.mjs';
+
+const [suiteName, json] = process.argv.slice(2);
+const suite = await import(`../suites/${suiteName}.mjs`);
+const { app, step, port = app && (await listen(app)) } = await suite.start(JSON.parse(json));
+
+async function listen(handler) {
+  const server = createServer({ keepAliveTimeout: 0 }, handler).listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  return server.address().port;
+}
+
+const commands = {
+  repeat: (limits) => repeat(step, limits),
+  usage() {
+    const { user, system } = process.cpuUsage();
+    return { cpu: user + system, inside: stopwatch.microseconds };
+  },
+  heap() {
+    globalThis.gc();
+    const { heapUsed, arrayBuffers } = process.memoryUsage();
+    return heapUsed + arrayBuffers;
+  },
+};
+
+process.on('message', ({ command, limits }) => {
+  void Promise.resolve(commands[command](limits)).then((result) => process.send(result));
+});
+process.on('disconnect', () => process.exit());
+process.send({ port });

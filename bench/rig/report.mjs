@@ -1,0 +1,25 @@
+const UNITS = {
+  cpu: 'µs of CPU',
+  inside: 'µs inside the middleware',
+  rate: 'per second',
+  wall: 'ms',
+  heap: 'MB of heap',
+};
+
+const figure = (value) => value.toLocaleString('en', { maximumSignificantDigits: 3 });
+
+/** Prints each median with its interquartile range, then the case's own comparisons. */
+export function printCase({ title, measure, ratios = {} }, results) {
+  console.log(`\n${title} (${UNITS[measure]})`);
+  const medians = {};
+  for (const [name, samples] of results) {
+    const sorted = samples.toSorted((a, b) => a - b);
+    const at = (share) => sorted[Math.round((sorted.length - 1) * share)];
+    medians[name] = at(0.5);
+    const spread = sorted.length > 1 ? `(${figure(at(0.25))}–${figure(at(0.75))})` : '';
+    console.log(`  ${name.padEnd(40)} ${figure(at(0.5)).padStart(9)} ${spread}`);
+  }
+  for (const [label, ratio] of Object.entries(ratios)) {
+    console.log(`  → ${label}: ${figure(ratio(medians))}`);
+  }
+}

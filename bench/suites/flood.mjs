@@ -1,0 +1,145 @@
+import assert from 'node:assert/strict';
+import express from 'express';
+import { MemoryStore, rateLimit } from 'express-rate-limit';
+import { RedisStore } from 'rate-limit-redis';
+import { RateLimiterMemory } from 'rate-limiter-flexible';
+import { createRegistry, floodGuard } from 'sessionward';
+import { redisStore } from 'sessionward/redis';
+import { startRedis } from '../rig/redis-server.mjs';
+import { timed } from '../rig/stopwatch.mjs';
+
+const limit = 1e9;
+const windowMs = 600_000;
+
+const limiters = {
+  sessionward: { limiter: 'ours' },
+  'express-rate-limit': { limiter: 'rateLimit' },
+  'rate-limiter-flexible': { limiter: 'flexible' },
+};
+const ratios = {
+  'times less than express-rate-limit': (m) => m['express-rate-limit'] / m.sessionward,
+  'times less than rate-limiter-flexible': (m) => m['rate-limiter-flexible'] / m.sessionward,
+};
+
+export const cases = [
+  {
+    title: 'floodGuard, both levels and headers',
+    measure: 'inside',
+    contestants: limiters,
+    ratios,
+  },
+  {
+    title: 'floodGuard, by address, 20,000 IPv6 clients behind a proxy',
+    measure: 'inside',
+    setup: { ipv6: true },
+    contestants: limiters,
+    ratios,
+  },
+  {
+    title: 'floodGuard, 1M distinct keys',
+    measure: 'heap',
+    count: 1e6,
+    setup: { direct: true },
+    contestants: limiters,
+  },
+  {
+    title: 'floodGuard.record, by keys seen',
+    measure: 'cpu',
+    setup: { direct: true, limiter: 'ours' },
+    contestants: {
+      '1,000 keys, repeated': { keys: 1000 },
+      'each key new, after 100,000': { filled: 1e5 },
+      'each key new, after 1,000,000': { filled: 1e6 },
+    },
+  },
+  {
+    title: 'floodGuard on Redis',
+    measure: 'rate',
+    lanes: 100,
+    setup: { redis: true },
+    contestants: { sessionward: { limiter: 'ours' }, '3 × rate-limit-redis': {} },
+    ratios: { 'times as many': (m) => m.sessionward / m['3 × rate-limit-redis'] },
+  },
+];
+
+export async function start(setup) {
+  if (setup.redis) return { step: await onRedis(setup) };
+  if (setup.direct) return { step: await direct(setup) };
+
+  const app = express().set('trust proxy', setup.ipv6 ? 1 : false);
+  app.use((req, _res, next) => {
+    if (!setup.ipv6) req.user = { id: req.headers.authorization };
+    next();
+  });
+  return { app: app.post('/', timed(middleware(setup)), (_req, res) => res.json({ ok: true })) };
+}
+
+/** The peers count one level only. */
+function middleware({ limiter, ipv6 }) {
+  if (limiter === 'ours') return floodGuard({ blockAfter: limit, windowMs });
+
+  const keyOf = ({ user, headers }) =>
+    `${user.id}:${headers['x-session-id']}:${headers['x-agent-id']}`;
+  if (limiter === 'rateLimit') {
+    const options = { limit, windowMs, standardHeaders: 'draft-8', legacyHeaders: false };
+    return rateLimit(ipv6 ? options : { ...options, keyGenerator: keyOf });
+  }
+  const flexible = new RateLimiterMemory({ points: limit, duration: windowMs / 1000 });
+  return async (req, res, next) => {
+    const { remainingPoints, msBeforeNext } = await flexible.consume(ipv6 ? req.ip : keyOf(req));
+    res.setHeader('RateLimit-Policy', `"agent";q=${limit};w=${windowMs / 1000}`);
+    res.setHeader('RateLimit', `"agent";r=${remainingPoints};t=${Math.ceil(msBeforeNext / 1000)}`);
+    next();
+  };
+}
+
+export function drive({ ipv6 }, post) {
+  return async (serial) => {
+    const headers = {
+      authorization: `user-${serial % 50}`,
+      'x-session-id': '7694abb8-d051-492f-aa3b-ecaa8f06c47e',
+      'x-agent-id': `agent-${serial % 7}`,
+    };
+    if (ipv6) headers['x-forwarded-for'] = `2001:db8:${(serial % 20_000).toString(16)}::1`;
+    assert.match((await post('/', '', headers)).headers.ratelimit, /r=\d+/);
+  };
+}
+
+async function direct({ limiter, keys = Infinity, filled = 0 }) {
+  const { record } = floodGuard({ blockAfter: limit, windowMs });
+  const store = new MemoryStore();
+  store.init({ windowMs });
+  const flexible = new RateLimiterMemory({ points: limit, duration: windowMs / 1000 });
+  const count = {
+    ours: async (key) => (await record({ principal: key })).count,
+    rateLimit: async (key) => (await store.increment(key)).totalHits,
+    flexible: async (key) => (await flexible.consume(key)).consumedPoints,
+  }[limiter];
+
+  for (let serial = 0; serial < filled; serial += 1) await count(`earlier-${serial}`);
+  return async (serial) => assert.ok((await count(`user-${serial % keys}`)) >= 1);
+}
+
+async function onRedis({ limiter }) {
+  const client = await startRedis();
+  const callerOf = (serial) => ({ principal: `user-${serial % 50}`, agent: `agent-${serial % 7}` });
+  if (limiter === 'ours') {
+    const registry = createRegistry({ store: redisStore({ client }) });
+    const { record } = floodGuard({ registry, blockAfter: limit, windowMs });
+    return async (serial) => assert.ok((await record(callerOf(serial))).count >= 1);
+  }
+
+  // A soft cap, a block and a ceiling, each waiting for the last, as stacked middleware does.
+  const sendCommand = (...words) => client.sendCommand(words);
+  const stores = ['soft:', 'hard:', 'all:'].map(
+    (prefix) => new RedisStore({ prefix, sendCommand }),
+  );
+  for (const store of stores) await store.init({ windowMs });
+  return async (serial) => {
+    const { principal, agent } = callerOf(serial);
+    for (const store of stores) {
+      const key = store === stores[2] ? principal : `${principal}:${agent}`;
+      assert.ok((await store.increment(key)).totalHits >= 1);
+    }
+  };
+}

@@ -1,0 +1,94 @@
+// The same tools behind each contestant. The SDK's apps follow its own documented patterns.
+import { randomUUID } from 'node:crypto';
+import { NodeStreamableHTTPServerTransport, toNodeHandler } from '@modelcontextprotocol/node';
+import { McpServer as McpServerV1 } from '@modelcontextprotocol/sdk/server/mcp.js';
+import { StreamableHTTPServerTransport } from '@modelcontextprotocol/sdk/server/streamableHttp.js';
+import { createMcpHandler, McpServer } from '@modelcontextprotocol/server';
+import express from 'express';
+import { createRegistry, mcpSessionRouter } from 'sessionward';
+import { redisStore } from 'sessionward/redis';
+import { z } from 'zod';
+import { freePort, startRedis } from '../rig/redis-server.mjs';
+
+const info = { name: 'bench', version: '1.0.0' };
+const json = express.json({ limit: '8mb' });
+const run = ({ query }) => ({ content: [{ type: 'text', text: `length ${query.length}` }] });
+
+const toolsOf = (count) =>
+  Array.from({ length: count }, (_, index) => ({
+    name: `search_${index}`,
+    description: `Searches collection ${index}.`,
+    inputSchema: z.object({
+      query: z.string().describe('What to look for'),
+      limit: z.number().int().min(1).max(100).optional(),
+      order: z.enum(['newest', 'best']).optional(),
+    }),
+  }));
+
+function factoryOf({ v1, tools = 16, schemasOnce }) {
+  const built = toolsOf(tools);
+  return () => {
+    const server = v1 ? new McpServerV1(info) : new McpServer(info);
+    for (const { name, ...tool } of schemasOnce ? built : toolsOf(tools)) {
+      server.registerTool(name, tool, run);
+    }
+    return server;
+  };
+}
+
+export const servers = {
+  bare: () => ({
+    app: express().post('/mcp', json, ({ body: { id, params } }, res) => {
+      res.json({ jsonrpc: '2.0', id, result: run(params.arguments) });
+    }),
+  }),
+
+  async ours(setup) {
+    const store = setup.redis ? redisStore({ client: await startRedis() }) : undefined;
+    const router = mcpSessionRouter({
+      registry: createRegistry({ store }),
+      server: factoryOf(setup),
+      reusable: setup.reusable ?? false,
+      // One address opens every session here.
+      allocationsPerMinute: 1e9,
+      maxBodyBytes: 2 ** 23,
+    });
+    return { app: express().use('/mcp', router) };
+  },
+
+  sdk(setup) {
+    const factory = factoryOf(setup);
+    if (setup.stateless) {
+      const handler = toNodeHandler(createMcpHandler(factory, { legacy: 'reject' }));
+      return { app: express().post('/mcp', json, (req, res) => handler(req, res, req.body)) };
+    }
+    const Transport = setup.v1 ? StreamableHTTPServerTransport : NodeStreamableHTTPServerTransport;
+    const sessions = new Map();
+    async function open() {
+      const transport = new Transport({
+        sessionIdGenerator: randomUUID,
+        enableJsonResponse: true,
+        onsessioninitialized: (id) => sessions.set(id, transport),
+      });
+      await factory().connect(transport);
+      return transport;
+    }
+    const app = express().post('/mcp', json, async (req, res) => {
+      const transport = sessions.get(req.headers['mcp-session-id']) ?? (await open());
+      await transport.handleRequest(req, res, req.body);
+    });
+    return { app };
+  },
+
+  async fastmcp({ tools = 16 }) {
+    const { FastMCP } = await import('fastmcp');
+    const server = new FastMCP({ ...info, ping: { enabled: false } });
+    for (const { inputSchema, ...tool } of toolsOf(tools)) {
+      server.addTool({ ...tool, parameters: inputSchema, execute: async (input) => run(input) });
+    }
+    const port = await freePort();
+    const httpStream = { host: '127.0.0.1', port, enableJsonResponse: true };
+    await server.start({ transportType: 'httpStream', httpStream });
+    return { port };
+  },
+};

@@ -1,0 +1,131 @@
+import assert from 'node:assert/strict';
+import { servers } from './mcp-servers.mjs';
+
+const all = {
+  bare: { server: 'bare' },
+  sessionward: { server: 'ours' },
+  'sessionward, v1 server': { server: 'ours', v1: true },
+  'sessionward, reusable': { server: 'ours', reusable: true },
+  'SDK v1': { server: 'sdk', v1: true },
+  'SDK v2': { server: 'sdk' },
+  'SDK v2, schemas built once': { server: 'sdk', schemasOnce: true },
+  fastmcp: { server: 'fastmcp' },
+};
+const [bare, ours, oursV1, reusable, v1, v2, tuned, fastmcp] = Object.keys(all);
+
+/** A case among the named contestants. Each pair is reported as one's cost over the other's. */
+function compare(title, setup, pairs, more) {
+  return {
+    title: `MCP ${title}`,
+    measure: 'cpu',
+    setup,
+    contestants: Object.fromEntries(pairs.flat().map((name) => [name, all[name]])),
+    ratios: Object.fromEntries(pairs.map(([a, b]) => [`${a} ÷ ${b}`, (m) => m[a] / m[b]])),
+    ...more,
+  };
+}
+const over = (base, ...names) => names.map((name) => [name, base]);
+
+export const cases = [
+  compare('session tools/call', { work: 'call' }, [
+    [v1, oursV1],
+    ...over(ours, v2, fastmcp),
+    [ours, bare],
+    [reusable, bare],
+  ]),
+  compare('tools/list', { work: 'list' }, [...over(reusable, v2, tuned, fastmcp), [v2, ours]]),
+  compare('handshake and first list', { work: 'handshake' }, [
+    ...over(reusable, v2, tuned),
+    [v2, ours],
+  ]),
+  compare('stateless tools/call', { work: 'call', stateless: true }, [
+    ...over(reusable, v2, tuned),
+    [v2, ours],
+  ]),
+  compare(
+    '10,000 abandoned sessions',
+    { work: 'abandon' },
+    [...over(ours, v2, tuned), [v2, reusable]],
+    { measure: 'heap', count: 10_000 },
+  ),
+  ...[1, 200].flatMap((tools) =>
+    ['call', 'list'].map((work) =>
+      compare(`${work}, ${tools} tools`, { work, tools }, [
+        [v2, ours],
+        [v2, reusable],
+      ]),
+    ),
+  ),
+  compare('call, 100 kB', { work: 'call', bytes: 1e5 }, over(ours, v2, bare)),
+  compare('call, 5 MB', { work: 'call', bytes: 5e6 }, over(ours, v2, bare), { lanes: 1 }),
+  {
+    title: 'MCP call, by state',
+    measure: 'cpu',
+    setup: { server: 'ours', work: 'call' },
+    contestants: {
+      '1 session': {},
+      '1 of 10,000 sessions': { reusable: true, idle: 10_000 },
+      '10,000 sessions in turn': { sessions: 10_000 },
+      '10,000 sessions in turn, reusable': { reusable: true, sessions: 10_000 },
+      Redis: { redis: true },
+    },
+  },
+];
+
+export function start(setup) {
+  return servers[setup.server](setup);
+}
+
+export async function drive(setup, post) {
+  const { work, server, stateless, tools = 16, bytes = 20, sessions = 1, idle = 0 } = setup;
+  const accept = 'application/json, text/event-stream';
+  const clientInfo = { name: 'bench', version: '1.0.0' };
+  const query = 'q'.repeat(bytes);
+
+  const _meta = {
+    'io.modelcontextprotocol/protocolVersion': '2026-07-28',
+    'io.modelcontextprotocol/clientInfo': clientInfo,
+    'io.modelcontextprotocol/clientCapabilities': {},
+  };
+  const statelessHeaders = {
+    accept,
+    'mcp-protocol-version': '2026-07-28',
+    'mcp-method': 'tools/call',
+    'mcp-name': 'search_0',
+  };
+
+  const send = (headers, message) => post('/mcp', { jsonrpc: '2.0', ...message }, headers);
+
+  async function open() {
+    if (stateless || server === 'bare') return statelessHeaders;
+    const params = { protocolVersion: '2025-11-25', capabilities: {}, clientInfo };
+    const reply = await send({ accept }, { id: 0, method: 'initialize', params });
+    const session = { 'mcp-session-id': reply.headers['mcp-session-id'] };
+    const headers = { accept, 'mcp-protocol-version': '2025-11-25', ...session };
+    await send(headers, { method: 'notifications/initialized' });
+    return headers;
+  }
+  async function call(headers, id) {
+    const params = { name: 'search_0', arguments: { query }, ...(stateless && { _meta }) };
+    const { text } = await send(headers, { id, method: 'tools/call', params });
+    assert.ok(text.includes(`length ${bytes}`), text);
+  }
+  async function list(headers, id) {
+    const { text } = await send(headers, { id, method: 'tools/list' });
+    assert.ok(text.includes(`"search_${tools - 1}"`), text);
+  }
+
+  if (work === 'handshake') return async () => list(await open(), 1);
+  if (work === 'abandon') {
+    const first = await open();
+    // The first session is the one most likely to have been dropped. It must still work.
+    return async (serial) => {
+      await call(await open(), 1);
+      if (serial % 1000 === 0) await call(first, serial + 1);
+    };
+  }
+  for (let count = 0; count < idle; count += 1) await open();
+  const opened = [];
+  while (opened.length < sessions) opened.push(await open());
+  return (serial) => ({ call, list })[work](opened[serial % sessions], serial + 1);
+}
