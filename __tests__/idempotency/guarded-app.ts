@@ -1,0 +1,100 @@
+import { EventEmitter, once } from 'node:events';
+import { request } from 'node:http';
+import express from 'express';
+import { idempotencyKey } from 'sessionward';
+import { testLogin, testRegistry } from '../support/registry.js';
+import { serve } from '../support/serve.js';
+
+/** Starts a request. `response` is its head, and `done` its whole answer. */
+export function start(url, { key = 'k', body = { n: 1 }, method = 'POST', headers = {} } = {}) {
+  const req = request(url, {
+    method,
+    agent: false,
+    headers: {
+      'Content-Type': 'application/json',
+      ...(key !== null && { 'Idempotency-Key': key }),
+      ...headers,
+    },
+  });
+  const chunks = [];
+  const received = new EventEmitter();
+  const response = once(req, 'response').then(([res]) => res);
+  const done = response.then(async (res) => {
+    for await (const chunk of res) received.emit('chunk', chunks.push(chunk));
+    const bytes = Buffer.concat(chunks);
+    const text = bytes.toString();
+    const problem = res.headers['content-type'] === 'application/problem+json';
+    const { statusCode: status, statusMessage: phrase, headers } = res;
+    const replayed = headers['idempotent-replayed'] === 'true';
+    const code = problem ? JSON.parse(text).code : undefined;
+    return { status, phrase, headers, bytes, text, replayed, code };
+  });
+  req.on('error', () => {});
+  done.catch(() => {});
+  if (body !== null) {
+    const bytes = Buffer.from(
+      Buffer.isBuffer(body) || typeof body === 'string' ? body : JSON.stringify(body),
+    );
+    req.setHeader('Content-Length', bytes.length).end(bytes);
+  }
+  const until = async (text) => {
+    while (!Buffer.concat(chunks).includes(text)) await once(received, 'chunk');
+  };
+  return { req, response, done, until };
+}
+
+/** Resolves once `condition` holds, which is checked at each turn of the event loop. */
+export async function eventually(condition) {
+  while (!(await condition())) await new Promise(setImmediate);
+}
+
+/**
+ * An app with one guard. By default its handler answers with the number of its run; with
+ * `handler: null` it leaves each response to the test.
+ */
+export async function guardedApp({
+  before = [express.json({ limit: '10mb' })],
+  after = [],
+  handler = (_req, res, run) => res.status(201).json({ run }),
+  store,
+  now,
+  ...options
+} = {}) {
+  const context = testRegistry({ ...(store && { store }), ...(now && { now }) });
+  const guard = idempotencyKey({ registry: context.registry, ...options });
+  const runs = [];
+  const arrivals = [];
+  const app = express().set('env', 'test');
+  app.use(testLogin, ...before, (_req, res, next) => {
+    arrivals.push(res);
+    next();
+  });
+  app.use(guard, ...after, (req, res, next) => {
+    runs.push({ req, res, next });
+    return handler?.(req, res, runs.length);
+  });
+  const url = await serve(app);
+  const begin = ({ path = '/write', ...rest } = {}) => start(url + path, rest);
+  const nth = async (list, number) => {
+    await eventually(() => list.length >= number);
+    return list[number - 1];
+  };
+
+  return {
+    ...context,
+    guard,
+    url,
+    runs,
+    begin,
+    send: (sent) => begin(sent).done,
+    run: (number) => nth(runs, number),
+    arrived: (number) => nth(arrivals, number),
+  };
+}
+
+/** Cuts a client's connection, and waits until the server has seen that. */
+export async function disconnect(client, res) {
+  const closed = once(res, 'close');
+  client.req.destroy();
+  await closed;
+}

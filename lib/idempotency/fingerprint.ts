@@ -1,0 +1,89 @@
+/// <reference lib="es2024.string" />
+import { createHash, type Hash, hash } from 'node:crypto';
+import { types } from 'node:util';
+
+/** Far past any real payload, and far short of the stack. It also ends a cycle. */
+export const MAX_DEPTH = 512;
+/** Text is hashed in batches: a call per value is slow, and so is one rope of millions. */
+const BATCH_LENGTH = 16_384;
+
+/**
+ * A digest that two payloads share only if they hold the same data, in any key order. The
+ * top-level field `omit` is left out. Undefined if the payload is nested too deep.
+ */
+export function fingerprint(
+  context: unknown,
+  payload: unknown,
+  omit: string | false = false,
+): string | undefined {
+  const digest = new Digest();
+  return digest.add(context, 0) && digest.add(payload, 0, omit) ? digest.end() : undefined;
+}
+
+/** Each value is written with its type and its length or end, so no two read alike. */
+class Digest {
+  #text = '';
+  #hash: Hash | undefined;
+
+  add(value: unknown, depth: number, omit: string | false = false): boolean {
+    if (typeof value === 'string') this.#addString(value);
+    else if (typeof value === 'number') this.#text += `#${value};`;
+    else if (typeof value === 'object' && value) return this.#addObject(value, depth + 1, omit);
+    else this.#text += `${typeof value}:${String(value)};`;
+    if (this.#text.length > BATCH_LENGTH) this.#flush();
+    return true;
+  }
+
+  end(): string {
+    return this.#hash ? this.#flush().digest('base64url') : hash('sha256', this.#text, 'base64url');
+  }
+
+  #addString(value: string): void {
+    // UTF-8 writes every lone surrogate as the same character.
+    this.#text += value.isWellFormed() ? `'${value.length}:${value}` : JSON.stringify(value);
+  }
+
+  #addObject(value: object, depth: number, omit: string | false): boolean {
+    if (depth > MAX_DEPTH) return false;
+    if (Array.isArray(value)) return this.#addItems(value, depth);
+    if (Object.getPrototypeOf(value) !== Object.prototype) {
+      if (types.isAnyArrayBuffer(value)) return this.#addBytes(new DataView(value));
+      if (ArrayBuffer.isView(value)) return this.#addBytes(value as DataView);
+      if (Symbol.iterator in value) return this.#addItems([...(value as Iterable<unknown>)], depth);
+      const { toJSON } = value as { toJSON?: unknown };
+      if (typeof toJSON === 'function') return this.add(toJSON.call(value), depth);
+    }
+    return this.#addFields(value as Record<string, unknown>, depth, omit);
+  }
+
+  #addItems(items: unknown[], depth: number): boolean {
+    this.#text += '[';
+    for (const item of items) if (!this.add(item, depth)) return false;
+    this.#text += ']';
+    return true;
+  }
+
+  #addFields(fields: Record<string, unknown>, depth: number, omit: string | false): boolean {
+    this.#text += '{';
+    for (const name of Object.keys(fields).sort()) {
+      const value = fields[name];
+      if (name === omit || value === undefined) continue;
+      this.#addString(name);
+      if (!this.add(value, depth)) return false;
+    }
+    this.#text += '}';
+    return true;
+  }
+
+  #addBytes(bytes: DataView): boolean {
+    this.#text += `<${bytes.byteLength}:`;
+    this.#flush().update(bytes);
+    return true;
+  }
+
+  #flush(): Hash {
+    this.#hash = (this.#hash ?? createHash('sha256')).update(this.#text);
+    this.#text = '';
+    return this.#hash;
+  }
+}

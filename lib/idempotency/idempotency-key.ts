@@ -1,0 +1,86 @@
+import type { NextFunction, Request, RequestHandler, Response } from 'express';
+import { andThen, type Awaitable, isPending } from '../awaitable.js';
+import type { CallerLike } from '../registry/caller.js';
+import { Exchange } from './exchange.js';
+import { agreed, keyInBody, keyInHeader, type KeyReading } from './key.js';
+import { ledgerOf } from './ledger.js';
+import { type IdempotencyKeyOptions, parseIdempotencyOptions } from './options.js';
+import { type Refusal, refusal } from './refusals.js';
+import { type Body, inspectBody } from './request/body.js';
+import { runOnce, type RunResult } from './run.js';
+
+export interface IdempotencyGuard extends RequestHandler {
+  /**
+   * Runs `work` once for this caller and key, without HTTP. A throw frees the key and is passed
+   * on. With no key, the work just runs.
+   *
+   * @example
+   * const result = await guard.run({ principal, session }, key, message, () => send(message));
+   * socket.send(JSON.stringify(result.outcome === 'refused' ? result.code : result.value));
+   */
+  run<Value>(
+    this: void,
+    caller: CallerLike,
+    key: string | null | undefined,
+    payload: unknown,
+    work: () => Value | PromiseLike<Value>,
+  ): Promise<RunResult<Value>>;
+}
+
+/** Marks a request that a guard has taken, which would wait for itself at a second one. */
+const taken = Symbol('idempotencyKey');
+type Marked = Request & { [taken]?: true };
+
+/**
+ * Runs a keyed write once, and gives every retry the first answer.
+ *
+ * @example
+ * app.post('/sessions/:sessionId/input', express.json(), idempotencyKey(), (req, res) => {
+ *   res.status(202).json(sendPrompt(req.params.sessionId, req.body.input));
+ * });
+ */
+export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuard {
+  const settings = parseIdempotencyOptions(options);
+  const { core, header, bodyField, required } = settings;
+  const methods = new Set(settings.methods);
+  const ledger = ledgerOf(core);
+  const missing: Refusal = {
+    ...refusal('idempotency_key_missing'),
+    detail: `This write needs an idempotency key. Send a unique one in the ${header} header.`,
+  };
+
+  function keyOf(inHeader: KeyReading, body: Body): KeyReading {
+    if (body.hidesKey) return refusal('idempotency_key_hidden');
+    return agreed(inHeader, keyInBody(body.value, bodyField)) ?? (required ? missing : undefined);
+  }
+
+  /** A key too far into an unparsed body shows only after the app has parsed it. */
+  function watchForHiddenKey(req: Marked, res: Response): void {
+    res.once('close', () => {
+      if (req[taken] || keyInBody(req.body, bodyField) === undefined) return;
+      const { code, detail } = refusal('idempotency_key_hidden');
+      core.warn(code, detail, req);
+    });
+  }
+
+  function idempotencyKeyMiddleware(req: Marked, res: Response, next: NextFunction): void {
+    if (!methods.has(req.method) || req[taken]) return next();
+    const inHeader = keyInHeader(req, header);
+    const inspected = inspectBody(req, res, bodyField, inHeader !== undefined);
+
+    const done = andThen(inspected, (body): Awaitable<void> => {
+      const key = keyOf(inHeader, body);
+      if (key === undefined) {
+        if (bodyField && body.state === 'unread') watchForHiddenKey(req, res);
+        return next();
+      }
+      req[taken] = true;
+      const exchange = new Exchange(settings, ledger, req, res);
+      return typeof key === 'object' ? exchange.refuse(key) : exchange.serve(key, body, next);
+    });
+    if (isPending(done)) done.then(undefined, next);
+  }
+
+  const run: IdempotencyGuard['run'] = (...args) => runOnce(settings, ...args);
+  return Object.assign(idempotencyKeyMiddleware, { run });
+}
