@@ -7,11 +7,11 @@ local counters, sessions, index = root .. 'counter:', root .. 'counters:', root 
 
 /** Takes six values for each charge, and gives five. A count of 0 says that there was no room. */
 export const CHARGE = script(`${KEYS}
-local room, horizon
+local past, room, horizon = string.format('(%d', now), nil, nil
 
 local function hasRoom(needed)
   if not room then
-    call('ZREMRANGEBYSCORE', index, '-inf', '(' .. now)
+    call('ZREMRANGEBYSCORE', index, '-inf', past)
     room = tonumber(ARGV[3]) - call('ZCARD', index)
   end
   if needed > room then return false end
@@ -20,15 +20,16 @@ local function hasRoom(needed)
 end
 
 local function open(id, session, windowMs)
-  local resetAt = now + windowMs
+  -- Redis is slow to turn a Lua number into an argument.
+  local resetAt = string.format('%d', now + windowMs)
   call('SET', counters .. id, '1', 'PXAT', resetAt)
   call('ZADD', index, resetAt, id)
-  horizon = math.max(horizon or 0, resetAt)
+  horizon = math.max(horizon or 0, now + windowMs)
   if session then
     local members = sessions .. session
-    call('ZREMRANGEBYSCORE', members, '-inf', '(' .. now)
+    call('ZREMRANGEBYSCORE', members, '-inf', past)
     call('ZADD', members, resetAt, id)
-    keepUntil(members, resetAt)
+    keepUntil(members, now + windowMs)
   end
   return 1
 end

@@ -1,8 +1,8 @@
 import { LEDGER } from './ledger-script.js';
 import { MAX_REMOVALS, script } from './script.js';
 
-/** What a record and each of its fields cost in Redis, apart from their text. */
-const BYTES_PER_RECORD = 600;
+/** What a record, with its accounts, and each field cost in Redis, apart from their text. */
+const BYTES_PER_RECORD = 1000;
 const BYTES_PER_FIELD = 8;
 
 /** Finds the record that `input` names, and tests `input.when` against it. */
