@@ -8,8 +8,8 @@ import type { Shard } from './shard.js';
 
 /** A counter's typical cost in Redis, its key and its part of the indexes included. */
 const BYTES_PER_COUNTER = 400;
-/** Small enough that Redis works on one batch while this process prepares the next. */
-const MAX_BATCH = 16;
+/** Keeps one script to a millisecond or two. */
+const MAX_BATCH = 128;
 const VALUES_PER_TALLY = 5;
 
 interface Waiting {
