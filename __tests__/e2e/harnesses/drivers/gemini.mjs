@@ -1,0 +1,33 @@
+import { join } from 'node:path';
+import { installed, put } from './files.mjs';
+
+export const gemini = {
+  program: installed('@google/gemini-cli/bundle/gemini.js'),
+  machineSettings: '/etc/gemini-cli',
+
+  configure({ home, project, modelUrl, hooks, mcp }) {
+    const folder = join(home, '.gemini');
+    const headers = mcp?.tokenEnv && { Authorization: `Bearer $${mcp.tokenEnv}` };
+    put(join(folder, 'settings.json'), {
+      ...hooks,
+      general: { enableAutoUpdate: false, enableAutoUpdateNotification: false },
+      privacy: { usageStatisticsEnabled: false },
+      security: {
+        auth: { selectedType: 'gemini-api-key' },
+        // The stricter setting, under which a hook does not inherit a variable named like a token.
+        environmentVariableRedaction: { enabled: true },
+      },
+      mcpServers: mcp ? { app: { httpUrl: mcp.url, headers } } : {},
+    });
+    put(join(folder, 'trustedFolders.json'), { [project]: 'TRUST_FOLDER' });
+    return { GOOGLE_GEMINI_BASE_URL: modelUrl, GEMINI_API_KEY: 'dummy' };
+  },
+
+  args: (prompt) => ['--model=gemini-2.5-pro', '--approval-mode=yolo', '-p', prompt],
+
+  tools: {
+    shell: (command) => ({ name: 'run_shell_command', input: { command } }),
+    write: (path, content) => ({ name: 'write_file', input: { file_path: path, content } }),
+    mcp: (tool, input = {}) => ({ name: `mcp_app_${tool}`, input }),
+  },
+};
