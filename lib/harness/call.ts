@@ -60,7 +60,7 @@ export class Call implements ToolCall {
 
     this.tool = tool.name;
     this.server = tool.server;
-    this.kind = patches ? 'write' : tool.kind;
+    this.kind = tool.kind;
     this.input = input;
     this.commands = commands.map(({ words }) => words).filter((words) => words.length > 0);
     this.paths = resolvePaths(patch === undefined ? named : pathsInPatch(patch).concat(named), cwd);

@@ -41,8 +41,13 @@ export function resolvePaths(paths: string[], cwd: string | undefined): string[]
   });
 }
 
-/** Follows the client's path style and never this server's, and gives forward slashes. */
+/** Gives forward slashes, and composed accents where macOS may have given them apart. */
 export function resolvePath(path: string, cwd: string | undefined): string {
+  return resolveAsClient(path, cwd).normalize();
+}
+
+/** Follows the client's path style, and never this server's. */
+function resolveAsClient(path: string, cwd: string | undefined): string {
   const windows = cwd ? isWindowsPath(cwd) : isWindowsPath(path) || path.includes('\\');
   if (!windows) return posix.isAbsolute(path) ? posix.normalize(path) : posix.join(cwd ?? '', path);
 

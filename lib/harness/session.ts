@@ -8,6 +8,7 @@ import { Call } from './call.js';
 import type { Dialect, HookEvent, ToolEvent } from './dialects/dialect.js';
 import type { Folders } from './gates/matcher.js';
 import { foldersUpFrom, resolvePath } from './paths.js';
+import { Refusal } from './refusal.js';
 
 const UNNAMED_HARNESS = 'other';
 
@@ -85,5 +86,9 @@ export function runKeyOf({ callId }: ToolEvent, call: Call, { pairsBy }: Dialect
   // A person may edit what a write puts in its file before it runs.
   const subject = call.kind === 'shell' ? input.command : call.kind === 'write' ? paths : input;
   const traits = [caller.agent, server, tool, pairsBy === 'input' ? subject : undefined];
-  return hash('sha256', JSON.stringify(traits), 'base64url');
+  try {
+    return hash('sha256', JSON.stringify(traits), 'base64url');
+  } catch {
+    throw new Refusal('event_too_large', "The tool's input is nested too deeply.");
+  }
 }

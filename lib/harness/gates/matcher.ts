@@ -103,13 +103,12 @@ function fromPredicate(predicate: Predicate, role: Role): CompiledMatcher {
 function fromFields(fields: MatcherFields, role: Role): CompiledMatcher {
   const { kind, harness, command, path } = fields;
   const matchesTool = fields.tool === undefined ? undefined : toolTest(fields.tool);
+  const patchesCount = kind === 'write' && role === 'restricts';
   return {
     anyOutcome: fields.outcome === 'any',
     label: command,
     matchesCall: (call) =>
-      (kind === undefined ||
-        kind === call.kind ||
-        (kind === 'shell' && call.commands.length > 0)) &&
+      (kind === undefined || kind === call.kind || (patchesCount && appliesPatch(call))) &&
       (harness === undefined || harness === call.harness) &&
       (matchesTool === undefined || matchesTool(call)),
     matchesStep:
@@ -119,6 +118,11 @@ function fromFields(fields: MatcherFields, role: Role): CompiledMatcher {
           ? pathTest(path, role)
           : (step) => step.command?.form !== 'wrapper',
   };
+}
+
+/** The only paths that a shell line has are those of a patch. */
+function appliesPatch({ kind, paths }: Call): boolean {
+  return kind === 'shell' && paths.length > 0;
 }
 
 function toolTest(pattern: string): (call: Call) => boolean {
@@ -153,5 +157,10 @@ function pathTest(pattern: string, role: Role): CompiledMatcher['matchesStep'] {
 
 /** Any letter case, as on macOS and Windows, and a line break is a character like any other. */
 function globToRegExp(pattern: string, options?: picomatch.PicomatchOptions): RegExp {
-  return picomatch.makeRe(pattern, { ...options, dot: true, windows: false, flags: 'is' });
+  return picomatch.makeRe(pattern.normalize(), {
+    ...options,
+    dot: true,
+    windows: false,
+    flags: 'is',
+  });
 }

@@ -2,8 +2,13 @@ import { type Command, forEachChild, parse, type SyntaxNode } from './unbash.js'
 import { looseWords, programOf } from './words.js';
 import { unwrap } from './wrappers.js';
 
-/** Wrappers inside wrappers, each of which reads its words again. */
-const MAX_WRAPPING = 8;
+/** Wrappers and substitutions inside one another, each of which reads its text again. */
+const MAX_DEPTH = 8;
+/** The parser may scan the rest of the text again at each of these. */
+const RESCANS = /[$<>]\(|<</g;
+/** Characters scanned for one line, at worst: 40,000 with 100 substitutions among them. */
+const MAX_SCANNED = 4 * 2 ** 20;
+const MAY_SUBSTITUTE = /[`(]|\$\{/;
 /** Reads the same in Bash and in PowerShell. */
 const PLAIN_LINE = /^[\w ./:=-]*$/;
 
@@ -47,9 +52,12 @@ class LineReader {
   complete = true;
   /** The line may end early with status 0, or redefine a command. */
   statusForged = false;
+  #scanned = 0;
 
   readScript(source: string, proven: boolean, depth: number): void {
-    this.#visit(parse(source), proven, depth);
+    this.#scanned += source.length * (1 + (source.match(RESCANS)?.length ?? 0));
+    if (this.#scanned > MAX_SCANNED) this.complete = false;
+    else this.#visit(parse(source), proven, depth);
   }
 
   #visit(node: SyntaxNode, proven: boolean, depth: number): void {
@@ -80,13 +88,19 @@ class LineReader {
         return this.#visitCommand(node, proven, depth);
       case 'Word':
         // Asking for a word's parts parses it, and only a substitution can hold a command.
-        if (!/[`(]|\$\{/.test(node.text)) return;
-        break;
+        return MAY_SUBSTITUTE.test(node.text) ? this.#visitText(node, depth) : undefined;
+      case 'HereDocBody':
+        return this.#visitText(node, depth);
       case 'Function':
         this.statusForged = true;
         break;
     }
     forEachChild(node, (child) => this.#visit(child, false, depth));
+  }
+
+  #visitText(node: SyntaxNode, depth: number): void {
+    if (depth >= MAX_DEPTH) this.complete = false;
+    else forEachChild(node, (child) => this.#visit(child, false, depth + 1));
   }
 
   #visitList(nodes: readonly SyntaxNode[], firstProven: number, proven: boolean, depth: number) {
@@ -110,7 +124,7 @@ class LineReader {
     const firstInner = this.commands.push(command);
     if (!wrapped) return;
 
-    if (wrapped.form === 'unknown' || depth === MAX_WRAPPING) this.complete = false;
+    if (wrapped.form === 'unknown' || depth >= MAX_DEPTH) this.complete = false;
     else if (wrapped.form === 'script') {
       this.readScript(wrapped.script, proven && wrapped.keepsStatus, depth + 1);
     } else {

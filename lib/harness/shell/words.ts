@@ -6,7 +6,8 @@ export function programOf(word: string): string {
 
 /** The words of text in no known grammar, with quotes and operators dropped. */
 export function looseWords(text: string): string[] {
-  return text.replace(/["']/g, '').match(/[^\s;&|(){}<>,=`]+/g) ?? [];
+  // A backslash may be an escape or end a Windows folder, so it parts two words either way.
+  return text.replace(/["']/g, '').match(/[^\s;&|(){}<>,=`\\]+/g) ?? [];
 }
 
 export function isOption(word: string): boolean {

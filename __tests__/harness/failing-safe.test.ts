@@ -1,0 +1,142 @@
+import { describe, expect, test } from '@jest/globals';
+import express from 'express';
+import request from 'supertest';
+import { harnessGuard } from 'sessionward';
+import { testRegistry } from '../support/registry.js';
+import { serve } from '../support/serve.js';
+import { denialIn, fixture, guardedApp, PLAN, playHarness, TESTS } from './guarded-app.js';
+
+const MIB = 2 ** 20;
+const WRITE = fixture('claude/PreToolUse.Write');
+const post = (url, route, body) => request(url).post(route).type('json').send(body);
+
+test.each(['/claude', '/codex', '/gemini', '/check'])(
+  '%s denies what it cannot read',
+  async (route) => {
+    const { url } = await guardedApp();
+    const reasonFor = async (body) => denialIn((await post(url, route, body).expect(200)).body);
+    expect(await reasonFor('{"session_id":')).toContain('not valid JSON');
+    expect(await reasonFor('')).toContain('empty');
+    expect(await reasonFor('[]')).toMatch(/hook_event_name|expected object/);
+    expect(await reasonFor(' '.repeat(16 * MIB + 1))).toContain(`larger than ${16 * MIB} bytes`);
+  },
+);
+
+test.each([
+  [{ session_id: undefined }, 'no "session_id"'],
+  [{ session_id: {} }, '"session_id" is malformed'],
+  [{ tool_name: '' }, '"tool_name" is malformed'],
+  [{ tool_input: [] }, '"tool_input" is malformed'],
+  [{ cwd: 7 }, '"cwd" is malformed'],
+  [{ tool_name: 'Bash', tool_input: { command: 7 } }, 'command is not text'],
+  [{ tool_name: 'Bash', tool_input: { command: 'x'.repeat(MIB) } }, 'command is longer than'],
+  [{ tool_input: { file_path: 'x'.repeat(4097) } }, 'paths are longer than'],
+])('names the fault of a pre-tool event (%#)', async (fields, cause) => {
+  const { as } = await guardedApp();
+  expect(denialIn(await as('claude').send({ ...WRITE, ...fields }))).toContain(cause);
+});
+
+test('reads a body of megabytes', async () => {
+  const { as } = await guardedApp();
+  const tool_input = { file_path: 'a', content: 'x'.repeat(15 * MIB) };
+  expect(await as('claude').send({ ...WRITE, tool_input })).toEqual({});
+});
+
+test('never blocks on a post-tool event, even one that it cannot read', async () => {
+  const { url, as, decisions } = await guardedApp();
+  expect(await as('gemini').send({ hook_event_name: 'AfterTool' })).toEqual({});
+  await post(url, '/gemini', '{').set('X-Hook-Event', 'AfterTool').expect(200, {});
+  expect(decisions.map(({ action }) => action)).toEqual(['refuse', 'refuse']);
+});
+
+test('accepts a body that the app has parsed, and warns once', async () => {
+  const { registry, warnings } = testRegistry();
+  const app = express().use(express.json(), harnessGuard({ registry, gates: [PLAN] }));
+  const agent = playHarness(await serve(app));
+  expect([await agent.mayWrite(), await agent.mayRun('ls')]).toEqual([false, true]);
+  expect(warnings).toEqual(['hook_body_already_parsed']);
+});
+
+test('refuses a foreign Origin, unless it is listed', async () => {
+  const from = (url, origin) => post(url, '/claude', WRITE).set('Origin', origin);
+  const { url } = await guardedApp();
+  expect((await from(url, 'https://app.example').expect(403)).body.code).toBe('origin_not_allowed');
+  await request(url).get('/state?session_id=s1').set('Origin', 'https://app.example').expect(403);
+  await from(url, 'http://localhost:5173').expect(200);
+  const listing = await guardedApp({ allowedOrigins: ['https://app.example'] });
+  await from(listing.url, 'https://app.example').expect(200);
+});
+
+test("denies when the app's identify throws, and keeps the error from the model", async () => {
+  const { as, warnings } = await guardedApp({}, { identify: () => JSON.parse('secret') });
+  expect((await as('claude').write()).denial).toMatch(/its log has the cause\.$/);
+  expect(warnings).toEqual(['check_failed']);
+});
+
+test('dryRun reports each denial, denies nothing, and follows what really ran', async () => {
+  const rules = [({ input }) => (input.command === 'deploy' ? { ask: 'Sure?' } : undefined)];
+  const { as, decisions } = await guardedApp({ gates: [PLAN, TESTS], rules, dryRun: true });
+  const agent = as('claude');
+  await agent.run('npm test');
+  const calls = [
+    await agent.write(),
+    await agent.shell('git push'),
+    await agent.shell('deploy'),
+    await agent.begin({}),
+  ];
+  expect(calls.map(({ answer }) => answer)).toEqual([{}, {}, {}, {}]);
+  expect(decisions.slice(1)).toMatchObject([
+    {
+      part: 'harness',
+      action: 'deny',
+      gate: 'plan',
+      tool: 'Write',
+      harness: 'claude',
+      dryRun: true,
+    },
+    { action: 'deny', gate: 'tests' },
+    { action: 'ask' },
+    { action: 'deny', code: 'malformed_event', dryRun: true },
+  ]);
+});
+
+describe('verifyToken', () => {
+  const verifyToken = async (token) => {
+    if (token === 'broken') throw new Error('secret');
+    return token.startsWith('ann-') ? { principal: 'ann' } : null;
+  };
+  const bearing = (token) => ({ headers: { Authorization: `bearer ${token}` } });
+
+  test("keeps a principal's gates across tokens", async () => {
+    const { as, url } = await guardedApp({ gates: [PLAN], verifyToken });
+    await as('claude', bearing('ann-1')).plan();
+    expect(await as('claude', bearing('ann-2')).mayWrite()).toBe(true);
+    const { body } = await request(url).get('/state').set(bearing('ann-3').headers);
+    expect(body.sessions).toMatchObject([{ owner: 'principal:ann' }]);
+  });
+
+  test('denies a missing, bad or uncheckable token, and stores nothing for it', async () => {
+    const { as, url, registry } = await guardedApp({ verifyToken });
+    expect((await as('claude').write()).denial).toContain('no bearer token');
+    expect((await as('codex', bearing('bad')).write()).denial).toContain('not valid');
+    expect((await as('gemini', bearing('broken')).write()).denial).toMatch(/verifyToken failed\.$/);
+    await as('claude', bearing('bad')).plan();
+    await request(url).get('/state?session_id=s1').expect('WWW-Authenticate', 'Bearer').expect(401);
+    expect((await registry.snapshot()).harness.entries).toBe(0);
+  });
+});
+
+test.each([
+  [{ gate: [] }, 'The options are registry, gates'],
+  [{ gates: [PLAN, PLAN] }, 'a name of its own'],
+  [{ gates: [{ name: 'g', blocks: [] }] }, '"gates[0].blocks"'],
+  [{ gates: [{ name: 'g', blocks: [{ kind: 'edit' }] }] }, '"gates[0].blocks[0].kind"'],
+  [{ gates: [{ name: 'g', blocks: [{ commands: 'ls' }] }] }, 'Unrecognized key'],
+  [{ gates: [{ name: 'g', blocks: [{ command: 'git *' }] }] }, 'plain words'],
+  [{ gates: [{ name: 'g', blocks: [{ path: '!docs/**' }] }] }, 'cannot be negated'],
+  [{ gates: [{ name: 'g', blocks: [{ outcome: 'any' }] }] }, 'belongs in "openedBy"'],
+  [{ gates: [{ name: 'g', blocks: [{ command: 'rm', path: 'a' }] }] }, 'not both'],
+  [{ flood: () => {} }, 'the result of floodGuard()'],
+])('refuses the options %j at start-up', (options, message) => {
+  expect(() => harnessGuard(options)).toThrow(message);
+});

@@ -1,0 +1,74 @@
+import { expect, test } from '@jest/globals';
+import request from 'supertest';
+import { guardedApp, PLAN, remoteStore, TESTS } from './guarded-app.js';
+
+async function twoInstances(gates) {
+  const { store, control } = remoteStore();
+  const apps = [await guardedApp({ gates }, { store }), await guardedApp({ gates }, { store })];
+  return { apps, control, one: apps[0].as('claude'), two: apps[1].as('claude') };
+}
+
+test('a run, a close and a mark hold wherever the next event lands', async () => {
+  const { apps, one, two } = await twoInstances([PLAN, TESTS]);
+  await apps[0].registry.mark({}, 'plan');
+  const { id } = await one.shell('npm test');
+  await two.send({ hook_event_name: 'PostToolUse', tool_name: 'Bash', tool_use_id: id });
+  expect(await one.mayRun('git push')).toBe(true);
+  expect(await two.mayWrite()).toBe(true);
+  expect(await one.mayRun('git push')).toBe(false);
+});
+
+test("a success that is stored after another instance's close opens nothing", async () => {
+  const { control, one, two } = await twoInstances([TESTS]);
+  const tests = await one.shell('npm test');
+  control.beforeWrite = async ({ when }) => {
+    if (!when) return;
+    control.beforeWrite = undefined;
+    await two.write();
+  };
+  await tests.succeed();
+  expect(control.beforeWrite).toBeUndefined();
+  expect(await one.mayRun('git push')).toBe(false);
+});
+
+test('a gate that its own call closes lets one of many racing calls through', async () => {
+  const { control, one, two } = await twoInstances([{ ...TESTS, closedBy: TESTS.blocks }]);
+  await one.run('npm test');
+  const racers = [one, two, one, two, one, two];
+  const waiting = [];
+  control.beforeWrite = ({ when }) =>
+    when &&
+    new Promise((resolve) => {
+      if (waiting.push(resolve) >= racers.length) for (const release of waiting) release();
+    });
+  const allowed = await Promise.all(racers.map((agent) => agent.mayRun('git push')));
+  expect(allowed.filter(Boolean)).toHaveLength(1);
+});
+
+test('with the store down, denies what a gate blocks or is closed by, and then resumes', async () => {
+  const { apps, control, one } = await twoInstances([TESTS]);
+  await one.run('npm test');
+  control.down = true;
+  expect((await one.shell('git push')).denial).toContain('store is unavailable');
+  expect((await one.write()).denial).toContain('store is unavailable');
+  expect(await one.mayRun('ls')).toBe(true);
+  expect(await one.run('npm test')).toEqual({});
+  await request(apps[0].url).get('/state?session_id=s1').expect(503);
+
+  control.down = false;
+  expect(await one.mayRun('git push')).toBe(true);
+});
+
+test('denies an edit whose close could not be stored', async () => {
+  const { control, one } = await twoInstances([TESTS]);
+  await one.run('npm test');
+  control.beforeWrite = ({ when }) => (control.down = when !== undefined);
+  expect((await one.write()).denial).toContain('store is unavailable');
+});
+
+test('with the store down, tries a relative glob from every folder above cwd', async () => {
+  const { apps, control } = await twoInstances([{ name: 'g', blocks: [{ path: 'src/**' }] }]);
+  control.down = true;
+  const agent = apps[0].as('claude', { cwd: '/p/src' });
+  expect([await agent.mayWrite('a.ts'), await agent.mayWrite('../a.md')]).toEqual([false, true]);
+});
