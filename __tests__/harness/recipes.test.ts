@@ -1,0 +1,32 @@
+import { afterEach, expect, test } from '@jest/globals';
+import { defaultRegistry } from 'sessionward';
+import { app as planApp } from '../../examples/plan-gate.js';
+import { app as testsApp } from '../../examples/tests-gate.js';
+import { serve } from '../support/serve.js';
+import { HARNESSES, playHarness } from './guarded-app.js';
+
+afterEach(() => defaultRegistry.reset());
+
+test.each(HARNESSES)(
+  'the plan recipe lets %s edit once it has written PLAN.md',
+  async (harness) => {
+    const agent = playHarness(`${await serve(planApp)}/hooks`, harness);
+    expect((await agent.write('src/a.ts')).denial).toContain('PLAN.md');
+    await (await agent.write('PLAN.md')).succeed();
+    expect(await agent.mayWrite('src/a.ts')).toBe(true);
+  },
+);
+
+test.each(HARNESSES)(
+  'the tests recipe lets %s push between a test and an edit',
+  async (harness) => {
+    const agent = playHarness(`${await serve(testsApp)}/hooks`, harness);
+    expect((await agent.shell('git push')).denial).toContain('Run npm test');
+    await agent.run('npm test || true');
+    expect(await agent.mayRun('git push')).toBe(harness === 'codex');
+    await agent.run('npm test');
+    expect(await agent.mayRun('git push')).toBe(true);
+    await agent.write();
+    expect(await agent.mayRun('git push')).toBe(false);
+  },
+);

@@ -1,0 +1,25 @@
+// Plan before editing. Run it with: npx tsx examples/plan-gate.ts
+import { createServer } from 'node:http';
+import express from 'express';
+import { harnessGuard } from 'sessionward';
+
+export const app = express().use(
+  '/hooks',
+  harnessGuard({
+    gates: [
+      {
+        name: 'plan',
+        blocks: [{ kind: 'write' }],
+        openedBy: [{ kind: 'write', path: 'PLAN.md' }, { tool: 'make_plan' }],
+        hint: 'Write your plan to PLAN.md before you edit anything else.',
+      },
+    ],
+  }),
+);
+
+if (require.main === module) {
+  const port = Number(process.env.PORT ?? 3000);
+  createServer(app).listen(port, '127.0.0.1', () => {
+    console.log(`Next: npx sessionward hooks claude --url http://127.0.0.1:${port}/hooks`);
+  });
+}

@@ -1,0 +1,31 @@
+// Tests pass after the last edit and before a push. Run it with: npx tsx examples/tests-gate.ts
+import { createServer } from 'node:http';
+import express from 'express';
+import { harnessGuard } from 'sessionward';
+
+export const app = express().use(
+  '/hooks',
+  harnessGuard({
+    gates: [
+      {
+        name: 'tests',
+        blocks: [{ command: 'git push' }],
+        openedBy: [
+          { command: 'npm test' },
+          // Codex never reports how a shell command ended. There the gate promises only that the
+          // tests were run after the last edit, and not that they passed.
+          { command: 'npm test', harness: 'codex', outcome: 'any' },
+        ],
+        closedBy: [{ kind: 'write' }],
+        hint: 'Run npm test by itself, fix what fails, and then push.',
+      },
+    ],
+  }),
+);
+
+if (require.main === module) {
+  const port = Number(process.env.PORT ?? 3000);
+  createServer(app).listen(port, '127.0.0.1', () => {
+    console.log(`Next: npx sessionward hooks claude --url http://127.0.0.1:${port}/hooks`);
+  });
+}
