@@ -110,7 +110,7 @@ describeRedis('one server', () => {
   test('past maxCounters a new counter is refused, and those held stay exact', async () => {
     const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
     const { counters } = await redis.store({ maxCounters: 3 });
-    const charge = (key) => counters.charge(chargeOf('alice', key), 0);
+    const charge = async (key) => counters.charge(chargeOf('alice', key), 0);
     const [, , third] = await Promise.allSettled(['a', 'b', 'c'].map(charge));
     expect(third.reason).toBeInstanceOf(StoreUnavailableError);
     expect(await charge('a')).toMatchObject({ count: 2, ceilingCount: 3 });

@@ -1,0 +1,42 @@
+import express from 'express';
+import { floodGuard, harnessGuard, idempotencyKey } from 'sessionward';
+
+/**
+ * All four parts on one registry. Work is announced through `report`, and work that was asked to
+ * `hold` waits for `released`.
+ */
+export function buildApp({ name, registry, report, released }) {
+  const app = express();
+  app.use((req, res, next) => {
+    req.user = { id: req.headers['x-test-login'] };
+    res.setHeader('X-Instance', name);
+    next();
+  });
+
+  const hour = { registry, windowMs: 3_600_000 };
+  const tools = floodGuard({ ...hour, name: 'tools', blockAfter: 6 });
+  const gates = [{ name: 'plan', blocks: [{ kind: 'write' }], openedBy: [{ tool: 'make_plan' }] }];
+  app.use('/hooks', harnessGuard({ registry, flood: tools, gates }));
+
+  app.use(express.json());
+  const prompts = floodGuard({ ...hour, name: 'prompts' });
+  app.post('/sessions/:sessionId/input', idempotencyKey({ registry }), prompts, (req, res) => {
+    report('ran', req.headers['idempotency-key']);
+    const answer = () => res.status(201).json({ ranOn: name });
+    if (req.body.hold) void released.then(answer);
+    else answer();
+  });
+
+  const searches = floodGuard({ ...hour, name: 'searches', blockAfter: 10, principalLimit: 25 });
+  app.post('/search', searches, (req, res) => res.json(req.flood));
+
+  app.post('/mark', (req, res) => registry.mark(req, 'plan').then(() => res.json({})));
+  app.post('/end', (req, res) => registry.endSession(req).then(() => res.json({})));
+  app.post('/health', (_req, res) =>
+    registry.snapshot().then(
+      () => res.json({}),
+      () => res.status(503).json({}),
+    ),
+  );
+  return app;
+}

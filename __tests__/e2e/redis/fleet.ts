@@ -1,0 +1,93 @@
+import { fork } from 'node:child_process';
+import { once } from 'node:events';
+import { join } from 'node:path';
+import { afterEach, beforeEach, expect } from '@jest/globals';
+import { until, useRedis } from '../../support/redis.js';
+import { clientOf } from './client.js';
+
+/** Far above the default, so that a loaded machine does not look like an outage. */
+export const TIMEOUT_MS = 2000;
+
+/**
+ * Gives each test two processes on one Redis: `one` on node-redis and `two` on ioredis. The
+ * fleet's own requests take turns between those that are running, as behind a balancer.
+ */
+export function useFleet() {
+  const redis = useRedis();
+  const reports = [];
+  const instances = new Set();
+  let turn = 0;
+
+  const fleet = {
+    redis,
+    ...clientOf(() => {
+      const running = [...instances].filter(({ paused }) => !paused);
+      return running[turn++ % running.length].url;
+    }),
+    /** The instances that reported this, in order. */
+    reported: (event, detail) =>
+      reports
+        .filter((each) => each.event === event && (detail === undefined || each.detail === detail))
+        .map(({ instance }) => instance),
+    untilReported: (event, detail) => until(() => fleet.reported(event, detail).length > 0),
+    /** Until each instance reaches Redis and hears the others. */
+    async untilHealthy() {
+      for (const { post } of instances) await until(async () => (await post('/health')).ok);
+      await until(async () => {
+        const [channel] = await redis.server.command('PUBSUB', 'CHANNELS', `${redis.prefix}*`);
+        return (await redis.server.command('PUBSUB', 'NUMSUB', channel))[1] === instances.size;
+      });
+    },
+    async start(name, library) {
+      const { prefix, server } = redis;
+      const settings = { name, library, prefix, port: server.port, timeoutMs: TIMEOUT_MS };
+      const child = fork(join(__dirname, 'instance.ts'), [JSON.stringify(settings)], {
+        execArgv: ['--import', 'tsx', '--no-warnings'],
+      });
+      const exited = once(child, 'exit');
+      child.on('message', (report) => reports.push(report));
+      const [{ detail: port }] = await Promise.race([once(child, 'message'), exited]);
+      if (!port) throw new Error(`Instance ${name} did not start.`);
+
+      const url = `http://127.0.0.1:${port}`;
+      const signal = (name, paused) => () => void (child.kill(name), (instance.paused = paused));
+      const instance = {
+        url,
+        ...clientOf(() => url),
+        pause: signal('SIGSTOP', true),
+        resume: signal('SIGCONT', false),
+        release: () => child.send('release'),
+        async kill() {
+          instances.delete(instance);
+          child.kill('SIGKILL');
+          await exited;
+        },
+        async stop() {
+          instances.delete(instance);
+          instance.resume();
+          if (child.connected) child.disconnect();
+          const stuck = setTimeout(() => child.kill('SIGKILL'), 15_000);
+          return exited.finally(() => clearTimeout(stuck));
+        },
+      };
+      instances.add(instance);
+      return (fleet[name] = instance);
+    },
+  };
+
+  beforeEach(async () => {
+    reports.length = 0;
+    await Promise.all([fleet.start('one', 'node-redis'), fleet.start('two', 'ioredis')]);
+    await fleet.untilHealthy();
+  }, 60_000);
+
+  afterEach(async () => {
+    const exits = await Promise.all([...instances].map((instance) => instance.stop()));
+    expectCleanExits(exits);
+  });
+  return fleet;
+}
+
+function expectCleanExits(exits) {
+  expect(exits).toEqual(exits.map(() => [0, null]));
+}

@@ -1,0 +1,22 @@
+// One instance of the app under test, as a process of its own. `fleet.ts` starts it.
+import { createRegistry } from 'sessionward';
+import { redisStore } from 'sessionward/redis';
+import { connect } from '../../support/redis-clients.js';
+import { buildApp } from './app.js';
+
+const { name, library, port, prefix, timeoutMs } = JSON.parse(process.argv[2]);
+
+const released = new Promise((resolve) => process.once('message', resolve));
+const report = (event, detail) => process.send({ event, instance: name, detail });
+
+void connect(library, { port }).then(({ client, disconnect }) => {
+  const registry = createRegistry({ store: redisStore({ client, prefix, timeoutMs }) });
+  const app = buildApp({ name, registry, report, released });
+  const server = app.listen(0, '127.0.0.1', () => report('listening', server.address().port));
+
+  // Nothing calls `exit`: once these are closed, the process must end by itself.
+  process.once('disconnect', () => {
+    server.close().closeAllConnections();
+    void registry.close().then(disconnect);
+  });
+});

@@ -1,0 +1,81 @@
+import { describe, expect, jest, test } from '@jest/globals';
+import { describeRedis } from '../../support/redis.js';
+import { TIMEOUT_MS, useFleet } from './fleet.js';
+
+jest.setTimeout(90_000);
+
+const EDIT = { tool: 'Edit', input: { file_path: '/a' } };
+
+describeRedis('two processes, with Redis', () => {
+  const fleet = useFleet();
+  const onEach = (send) => Promise.all([fleet.one, fleet.two].map(send));
+
+  describe.each([
+    ['down, then restarted', 'stop', 'start'],
+    ['too slow to answer', 'freeze', 'thaw'],
+  ])('%s', (_, begin, end) => {
+    async function duringOutage(work) {
+      await fleet.redis.server[begin]();
+      try {
+        return await work();
+      } finally {
+        await fleet.redis.server[end]();
+        await fleet.untilHealthy();
+      }
+    }
+
+    test('a keyed write gets 503 and does not run, and its retry runs at once', async () => {
+      const earlier = await fleet.prompt('earlier');
+      const refusals = await duringOutage(() => onEach((instance) => instance.prompt('key')));
+      for (const refusal of refusals) {
+        expect(refusal).toMatchObject({ status: 503, headers: { 'retry-after': '1' } });
+      }
+      expect(fleet.reported('ran', 'key')).toEqual([]);
+      expect(
+        (await fleet.redis.server.command('KEYS', `${fleet.redis.prefix}*:record:*`)).length,
+      ).toBe(1);
+
+      expect((await fleet.prompt('key')).status).toBe(201);
+      expect((await fleet.prompt('earlier')).text).toBe(earlier.text);
+      expect(fleet.reported('ran', 'earlier')).toHaveLength(1);
+    });
+
+    test('a write that was running is answered, and stored afterwards', async () => {
+      const running = fleet.one.prompt('key', { hold: true });
+      await fleet.untilReported('ran');
+      const first = await duringOutage(() => (fleet.one.release(), running));
+      expect(first.status).toBe(201);
+      fleet.two.release();
+      expect((await fleet.two.prompt('key', { hold: true })).body).toEqual({ ranOn: 'one' });
+    });
+
+    test('floodGuard counts on each instance, then goes back to the shared count', async () => {
+      await fleet.search('agent');
+      const statuses = await duringOutage(() =>
+        onEach(async (instance) => {
+          const seen = [];
+          while (seen.length < 11) seen.push((await instance.search('agent')).status);
+          return seen;
+        }),
+      );
+      expect(statuses).toEqual(Array(2).fill([...Array(10).fill(200), 429]));
+      expect((await fleet.search('agent')).body.count).toBe(2);
+    });
+
+    test('a gated tool is denied after one wait, and any other is allowed', async () => {
+      await fleet.post('/mark', {}, { 'x-session-id': 's' });
+      const answers = await duringOutage(() =>
+        onEach(async (instance) => {
+          const startedAt = performance.now();
+          const edit = await instance.hook('check', EDIT);
+          const read = await instance.hook('check', { tool: 'Read' });
+          // Each check asks the store several things, and a second wait would double the time.
+          const waits = Math.floor((performance.now() - startedAt) / TIMEOUT_MS);
+          return { edit: edit.allow, read: read.allow, waitedTwice: waits > 1 };
+        }),
+      );
+      expect(answers).toEqual(Array(2).fill({ edit: false, read: true, waitedTwice: false }));
+      expect((await fleet.hook('check', EDIT)).allow).toBe(true);
+    });
+  });
+});
