@@ -1,0 +1,134 @@
+import { z } from 'zod';
+import { allowedOriginsOption } from '../http/origin.js';
+import { callback, optionError, parseOptions, positiveInteger } from '../options.js';
+import { type FloodOption, floodOption } from '../registry/budget.js';
+import { type Registry, registryOption } from '../registry/registry.js';
+import type { VerifyToken } from '../registry/verify-token.js';
+import type { ServerFactory } from './server/factory.js';
+
+export interface McpSessionRouterOptions {
+  /** Default: `defaultRegistry`. */
+  registry?: Registry;
+  /**
+   * Builds a new server, of either SDK, each time that it is called.
+   *
+   * @example
+   * server: ({ caller, onClose }) => {
+   *   const notes = openNotes(caller.principal);
+   *   onClose(() => notes.close());
+   *   return buildServer(notes);
+   * }
+   */
+  server: ServerFactory;
+  /**
+   * Promises that a server keeps no state of its own, and depends on nothing but the owner and the
+   * mount path. Handshakes and lists are then cached, and stateless servers pooled. Default: false.
+   */
+  reusable?: boolean;
+  /** Sessions that hold a server at one time, in this process. Default: 256. */
+  maxSessions?: number;
+  /** How many of those may be waiting to pair. Default: a quarter of `maxSessions`. */
+  maxUnauthenticatedSessions?: number;
+  /** How many of those one principal may hold. Default: an eighth of `maxSessions`, at least 8. */
+  maxSessionsPerIdentity?: number;
+  /** A session's server is closed after this long without a request. Default: 30 minutes. */
+  idleTtlMs?: number;
+  /** How long a session has in which to pair. Default: 30 minutes. */
+  unauthenticatedMaxLifetimeMs?: number;
+  /** Past this, a principal's idle session may give its slot to a principal. Default: 2 minutes. */
+  evictAfterIdleMs?: number;
+  /**
+   * How many sessions can be rebuilt once their server has closed. 0 suits servers that keep
+   * state: no rebuilds, and no eviction for another owner. Default: 50,000.
+   */
+  maxResurrectableSessions?: number;
+  /** How long after its last request a session can be rebuilt; 0 as above. Default: 24 hours. */
+  resurrectTtlMs?: number;
+  /** Handshakes and rebuilds for each principal, or each address without one. Default: 600. */
+  allocationsPerMinute?: number;
+  /**
+   * Checks each request's bearer token. A bad or missing one gets 401.
+   *
+   * @example
+   * verifyToken: async (token) => {
+   *   const key = await apiKeys.find(token);
+   *   return key && { principal: key.userId, scopes: key.scopes };
+   * }
+   */
+  verifyToken?: VerifyToken;
+  /**
+   * Lets in a client with no bearer, to hand over a token through the `connect_session` tool.
+   * Needs `verifyToken`. Default: false.
+   *
+   * @example
+   * pairing: { description: 'Ask the user for the token shown at https://example.com/pair.' }
+   */
+  pairing?: boolean | { description: string };
+  /** A `floodGuard()` that each `tools/call` is charged to. */
+  flood?: FloodOption;
+  /** The web pages that may call this route. Default: those served from loopback. */
+  allowedOrigins?: readonly string[];
+  /** Applies unless the app has parsed the body already. Default: 4 MiB. */
+  maxBodyBytes?: number;
+}
+
+const MINUTE_MS = 60_000;
+const FACTORY = 'mcpSessionRouter';
+
+const schema = z.strictObject({
+  registry: registryOption,
+  server: callback<ServerFactory>(),
+  reusable: z.boolean().default(false),
+  maxSessions: positiveInteger.default(256),
+  maxUnauthenticatedSessions: positiveInteger.optional(),
+  maxSessionsPerIdentity: positiveInteger.optional(),
+  idleTtlMs: positiveInteger.default(30 * MINUTE_MS),
+  unauthenticatedMaxLifetimeMs: positiveInteger.default(30 * MINUTE_MS),
+  evictAfterIdleMs: z
+    .int()
+    .nonnegative()
+    .default(2 * MINUTE_MS),
+  maxResurrectableSessions: z.int().nonnegative().default(50_000),
+  resurrectTtlMs: z
+    .int()
+    .nonnegative()
+    .default(24 * 60 * MINUTE_MS),
+  allocationsPerMinute: positiveInteger.default(600),
+  verifyToken: callback<VerifyToken>().optional(),
+  pairing: z
+    .union(
+      [z.boolean(), z.strictObject({ description: z.string().min(1) })],
+      'expected true, false or { description }',
+    )
+    .default(false),
+  flood: floodOption,
+  allowedOrigins: allowedOriginsOption,
+  maxBodyBytes: positiveInteger.default(4 * 2 ** 20),
+});
+
+export type McpSettings = ReturnType<typeof parseMcpOptions>;
+
+export function parseMcpOptions(options: McpSessionRouterOptions) {
+  const { registry: core, allowedOrigins, ...given } = parseOptions(FACTORY, schema, options);
+  const {
+    maxSessions,
+    maxUnauthenticatedSessions = Math.ceil(maxSessions / 4),
+    maxSessionsPerIdentity = Math.max(8, Math.floor(maxSessions / 8)),
+  } = given;
+  if (maxUnauthenticatedSessions > maxSessions) {
+    const problem = `"maxUnauthenticatedSessions" must be at most "maxSessions" (${maxSessions})`;
+    throw optionError(FACTORY, problem);
+  }
+  if (given.pairing && !given.verifyToken) {
+    throw optionError(FACTORY, '"pairing" needs "verifyToken", to check the token it is given');
+  }
+  return {
+    ...given,
+    core,
+    name: core.nextName('mcp'),
+    allowsOrigin: allowedOrigins,
+    maxUnauthenticatedSessions,
+    maxSessionsPerIdentity,
+    resurrects: given.maxResurrectableSessions > 0 && given.resurrectTtlMs > 0,
+  };
+}

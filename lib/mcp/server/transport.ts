@@ -1,0 +1,160 @@
+import { randomBytes } from 'node:crypto';
+import { andThen, type Awaitable } from '../../awaitable.js';
+import { insufficientScope, type ScopeResolver } from '../access/scope-challenge.js';
+import type { AuthInfo } from '../access/visit.js';
+import {
+  failure,
+  isListChange,
+  type Message,
+  type Outcome,
+  type Params,
+  type RequestId,
+  RpcCode,
+  type RpcNotification,
+  type RpcRequest,
+  type RpcResponse,
+} from '../protocol/messages.js';
+import type { Refusal } from '../protocol/refusals.js';
+import type { Extra } from './request-info.js';
+
+const CANCELLED = 'notifications/cancelled';
+const CLOSED = failure(RpcCode.serverError, 'The server closed before it answered.');
+
+/** A request that the server is working on. */
+export interface Call {
+  /** The client's own id. A request that the router makes itself has none. */
+  id?: RequestId;
+  /** Sends a message on the call's own stream. Undefined if it can have none. */
+  relate?(json: string): Promise<void> | undefined;
+  /** Called once. A cancelled call has no outcome. */
+  settle(outcome: Outcome | undefined): void;
+}
+
+export interface TransportOwner {
+  /** Takes a message that belongs to no call's stream. */
+  send(json: string): Awaitable<void>;
+  listChanged(): void;
+  closed(): void;
+}
+
+/**
+ * The Transport interface of both SDKs, with no import of either. Ids are translated both ways:
+ * concurrent POSTs may share an id, and every server numbers its own requests from 0.
+ */
+export class Transport {
+  onmessage?: (message: Message, extra?: Extra) => void;
+  onclose?: () => void;
+  readonly #calls = new Map<RequestId, Call>();
+  /** Marks the server's requests, so that an answer can reach no other server. */
+  readonly #prefix = `${randomBytes(6).toString('base64url')}:`;
+  #resolveScopes: ScopeResolver | undefined;
+  /** The first is 1, since v1 ignores a cancel for 0. */
+  #lastId = 0;
+  #closed = false;
+
+  constructor(
+    readonly sessionId: string | undefined,
+    private readonly owner: TransportOwner,
+  ) {}
+
+  get callCount(): number {
+    return this.#calls.size;
+  }
+
+  async start(): Promise<void> {}
+
+  setScopeChallengeResolver(resolver: ScopeResolver): void {
+    this.#resolveScopes = resolver;
+  }
+
+  async send(message: Message, options?: { relatedRequestId?: RequestId }): Promise<void> {
+    if (this.#closed) return;
+    if (!('method' in message)) return this.#take(message.id)?.settle(message);
+    if (isListChange(message)) this.owner.listChanged();
+
+    const relatedId = options?.relatedRequestId;
+    const call = relatedId === undefined ? undefined : this.#calls.get(relatedId);
+    // The client has forgotten a finished call's progress token.
+    if (relatedId !== undefined && !call && message.method === 'notifications/progress') return;
+    const json = JSON.stringify(this.#outbound(message));
+    await (call?.relate?.(json) ?? this.owner.send(json));
+  }
+
+  async close(): Promise<void> {
+    if (this.#closed) return;
+    this.#closed = true;
+    this.owner.closed();
+    for (const id of this.#calls.keys()) this.#take(id)?.settle(CLOSED);
+    this.onclose?.();
+  }
+
+  checkScopes(request: RpcRequest, authInfo: AuthInfo | undefined): Awaitable<Refusal | undefined> {
+    return andThen(
+      this.#resolveScopes?.({ request, authInfo }),
+      (challenge) => challenge && insufficientScope(challenge, authInfo),
+    );
+  }
+
+  call({ method, params }: Omit<RpcNotification, 'jsonrpc'>, extra: Extra, call: Call): void {
+    if (this.#closed) return call.settle(CLOSED);
+    const id = ++this.#lastId;
+    this.#calls.set(id, call);
+    if (this.#deliver({ jsonrpc: '2.0', id, method, params }, extra)) return;
+    this.#take(id)?.settle(failure(RpcCode.invalidRequest, 'The server could not read this.'));
+  }
+
+  /** Makes a request in the client's name. */
+  ask(method: string, params: Params, extra: Extra): Promise<Outcome> {
+    return new Promise((resolve) => {
+      this.call({ method, params }, extra, { settle: (outcome) => resolve(outcome!) });
+    });
+  }
+
+  notify(notification: RpcNotification): void {
+    this.#deliver(notification);
+  }
+
+  /** Cancels the oldest call that has the client's id. False if there is none. */
+  cancel(clientId: unknown, reason?: unknown): boolean {
+    for (const [requestId, call] of this.#calls) {
+      if (call.id === undefined || call.id !== clientId) continue;
+      const params = typeof reason === 'string' ? { requestId, reason } : { requestId };
+      this.notify({ jsonrpc: '2.0', method: CANCELLED, params });
+      this.#take(requestId)?.settle(undefined);
+      return true;
+    }
+    return false;
+  }
+
+  /** Hands the server the client's answer. False if another server asked. */
+  answer(response: RpcResponse): boolean {
+    const { id } = response;
+    if (typeof id !== 'string' || !id.startsWith(this.#prefix)) return false;
+    const own = id.slice(this.#prefix.length);
+    this.#deliver({ ...response, id: /^\d+$/.test(own) ? Number(own) : own });
+    return true;
+  }
+
+  #outbound(message: RpcRequest | RpcNotification): Message {
+    if ('id' in message) return { ...message, id: this.#prefix + message.id };
+    if (message.method !== CANCELLED) return message;
+    const requestId = this.#prefix + String(message.params?.requestId);
+    return { ...message, params: { ...message.params, requestId } };
+  }
+
+  #take(id: RequestId): Call | undefined {
+    const call = this.#calls.get(id);
+    this.#calls.delete(id);
+    return call;
+  }
+
+  /** The SDKs quote some messages in their errors, and deep nesting makes that throw. */
+  #deliver(message: Message, extra?: Extra): boolean {
+    try {
+      this.onmessage!(message, extra);
+      return true;
+    } catch {
+      return false;
+    }
+  }
+}

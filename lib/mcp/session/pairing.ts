@@ -1,0 +1,197 @@
+import type { Request } from 'express';
+import { credentialOwner } from '../../registry/credentials.js';
+import { principalOwner } from '../../store/owner.js';
+import { applyGrant, verify, type Visit } from '../access/visit.js';
+import type { McpSettings } from '../options.js';
+import {
+  failure,
+  isList,
+  notificationJson,
+  type Outcome,
+  RpcCode,
+  type RpcRequest,
+  toolError,
+} from '../protocol/messages.js';
+import { isObject } from '../protocol/parse.js';
+import { Refusal, SESSION_NOT_FOUND } from '../protocol/refusals.js';
+import type { Services } from '../services.js';
+import { rebuild } from './allocate.js';
+import { sendToListener } from './get-stream.js';
+import type { Session } from './session.js';
+
+const CONNECT = 'connect_session';
+const DISCONNECT = 'disconnect_session';
+const MAX_GUESSES = 5;
+const MAX_TOKEN_LENGTH = 16_384;
+const LISTS = ['tools', 'prompts', 'resources'];
+const MUST_PAIR = `This session is not connected to an account. Ask the user for a token, and call ${CONNECT} with it.`;
+
+/** Whatever credentials the request brought, an unpaired session acts for nobody. */
+export function actAsProvisional(visit: Visit, { owner }: Session): void {
+  visit.caller = { ...visit.caller, principal: undefined, owner };
+  visit.authInfo = undefined;
+  visit.mustPair = true;
+}
+
+/** Settles whom a visit to a pairing session acts for. The bound token is checked each time. */
+export async function checkPairing(
+  services: Services,
+  session: Session,
+  visit: Visit,
+): Promise<Refusal | undefined> {
+  const { bond } = session;
+  if (bond && !visit.mustPair) {
+    return visit.caller.owner === bond.owner ? undefined : SESSION_NOT_FOUND;
+  }
+  if (bond) {
+    const grant = await verify(services.settings, bond.token, visit.req);
+    if (grant instanceof Refusal) return grant;
+    if (session.bond !== bond) return checkPairing(services, session, visit);
+    if (grant && grant.principal === bond.principal) {
+      visit.caller = { ...visit.caller, principal: bond.principal, owner: bond.owner };
+      applyGrant(visit, bond.token, grant);
+      return undefined;
+    }
+    report(services.settings, session, visit, 'token_revoked');
+    await unpair(services, session, visit);
+  } else if (session.fields.until === undefined) {
+    await becomeProvisional(services, session);
+  }
+  actAsProvisional(visit, session);
+  return undefined;
+}
+
+/** The router's own answer to a request on a pairing session. Undefined leaves it to the server. */
+export function answerPairing(
+  services: Services,
+  session: Session,
+  visit: Visit,
+  { method, params }: RpcRequest,
+): Outcome | Promise<Outcome> | undefined {
+  if (method === 'tools/call' && params?.name === CONNECT) {
+    return connect(services, session, visit, params.arguments);
+  }
+  if (method === 'tools/call' && params?.name === DISCONNECT) {
+    return disconnect(services, session, visit);
+  }
+  // A client sets its log level as part of connecting.
+  const open = isList(method) || method === 'ping' || method === 'logging/setLevel';
+  if (open || !visit.mustPair) return undefined;
+  report(services.settings, session, visit, 'pairing_required');
+  return method === 'tools/call' ? toolError(MUST_PAIR) : failure(RpcCode.serverError, MUST_PAIR);
+}
+
+/** A client follows list changes only if the handshake said that there may be some. */
+export function withChangingLists(result: Record<string, unknown>): Outcome {
+  const capabilities: Record<string, unknown> = { tools: {}, ...(result.capabilities as object) };
+  for (const list of LISTS) {
+    capabilities[list] &&= { ...(capabilities[list] as object), listChanged: true };
+  }
+  return { result: { ...result, capabilities } };
+}
+
+/** Adds the router's tools to the first page of a server's, which may have none until it pairs. */
+export function withPairingTools({ pairing }: McpSettings, outcome: Outcome): Outcome {
+  if (outcome.error && outcome.error.code !== RpcCode.methodNotFound) return outcome;
+  const listed = (outcome.result?.tools ?? []) as { name: string }[];
+  const tools = [
+    {
+      name: CONNECT,
+      description:
+        typeof pairing === 'object'
+          ? pairing.description
+          : "Connects this session to the user's account. Ask the user for their token.",
+      inputSchema: {
+        type: 'object',
+        properties: { token: { type: 'string', description: 'The token that the user gave.' } },
+        required: ['token'],
+      },
+    },
+    {
+      name: DISCONNECT,
+      description: "Disconnects this session from the user's account, and forgets their token.",
+      inputSchema: { type: 'object', properties: {} },
+    },
+    ...listed.filter(({ name }) => name !== CONNECT && name !== DISCONNECT),
+  ];
+  return { result: { ...outcome.result, tools } };
+}
+
+async function connect(services: Services, session: Session, visit: Visit, input: unknown) {
+  const { settings, table } = services;
+  const token = tokenOf(input);
+  if (!token) return toolError(`Call ${CONNECT} with the user's token, as { "token": "…" }.`);
+
+  // Counted before it is checked, so that guesses made at once cannot pass the limit together.
+  const counted = table.records.edit(session, { add: { guesses: 1 } });
+  const guessHere = session.fields.guesses!;
+  if (Math.max(guessHere, Number((await counted)?.guesses ?? 0)) > MAX_GUESSES) {
+    report(settings, session, visit, 'too_many_guesses');
+    return toolError(
+      'Too many wrong tokens. The user must reconnect this MCP server to try again.',
+    );
+  }
+  const grant = await verify(settings, token, visit.req);
+  if (grant === undefined) {
+    report(settings, session, visit, 'invalid_token');
+    return toolError('That token is not valid. Ask the user for a new one.');
+  }
+  await table.records.edit(session, { add: { guesses: -1 } });
+  if (grant instanceof Refusal) return toolError(grant.message);
+
+  const { principal } = grant;
+  // The same owner as harnessGuard sees for a shared key in a header.
+  const header = { headers: { authorization: `Bearer ${token}` } } as Request;
+  const owner = principal === undefined ? credentialOwner(header) : principalOwner(principal);
+  const paired = { ...visit, caller: { ...visit.caller, principal, owner } };
+  applyGrant(paired, token, grant);
+  const server = await rebuild(services, session, paired, { token, principal, owner });
+  if (server instanceof Refusal) {
+    report(settings, session, paired, server.code);
+    return toolError(server.message);
+  }
+  await table.edit(session, { remove: ['until'] });
+  announceLists(services, session);
+  return toolText('Connected. List the tools again to see what this account can use.');
+}
+
+async function disconnect(services: Services, session: Session, visit: Visit) {
+  if (session.bond) await unpair(services, session, { ...visit });
+  return toolText('Disconnected.');
+}
+
+async function unpair(services: Services, session: Session, visit: Visit): Promise<void> {
+  const { settings, table } = services;
+  table.closeServer(session, 'replaced');
+  actAsProvisional(visit, session);
+  await becomeProvisional(services, session);
+  announceLists(services, session);
+  // With no record to come back from, the session lasts only while it has a server.
+  if (!settings.resurrects) await rebuild(services, session, visit, undefined);
+}
+
+function becomeProvisional({ settings, table }: Services, session: Session): Promise<void> {
+  const until = settings.core.now() + settings.unauthenticatedMaxLifetimeMs;
+  return table.edit(session, { set: { until } });
+}
+
+function announceLists(services: Services, session: Session): void {
+  for (const list of LISTS) {
+    void sendToListener(services, session, notificationJson(`notifications/${list}/list_changed`));
+  }
+}
+
+/** People paste a token with the spaces round it, or with its scheme. */
+function tokenOf(input: unknown): string | undefined {
+  const token = isObject(input) ? input.token : undefined;
+  if (typeof token !== 'string' || token.length > MAX_TOKEN_LENGTH) return undefined;
+  return token.trim().replace(/^bearer\s+/i, '');
+}
+
+function toolText(text: string): Outcome {
+  return { result: { content: [{ type: 'text', text }] } };
+}
+
+function report({ core }: McpSettings, { id }: Session, { caller, req }: Visit, code: string) {
+  core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession: id }, caller, req);
+}

@@ -1,0 +1,159 @@
+import { andThen, type Awaitable } from '../../awaitable.js';
+import type { Change, Fields, Records, Usage, Written } from '../../store/contract.js';
+import type { McpSettings } from '../options.js';
+
+const SUBSCRIPTION = 'uri:';
+
+/** All that it takes to rebuild a session, as it is stored. It never holds a token. */
+export type SessionFields = Fields & {
+  readonly mount: string;
+  /** The parameters of `initialize`, as JSON. */
+  readonly hello: string;
+  readonly version?: string;
+  /** The app's own session that it was opened under, which `endSession` finds it by. */
+  readonly session?: string;
+  readonly level?: string;
+  /** Set if the handshake came from the cache, until a server is first built. */
+  readonly unbuilt?: 1;
+  /** Set if it began with no bearer. */
+  readonly pairs?: 1;
+  /** The end of its time to pair. */
+  readonly until?: number;
+  readonly guesses?: number;
+  /** Counts the stored edits, so that an instance can tell newer fields from older. */
+  readonly revision?: number;
+};
+
+export type Edit = Pick<Change, 'set' | 'remove' | 'add'>;
+
+export function subscriptionField(uri: string): string {
+  return SUBSCRIPTION + uri;
+}
+
+export function subscriptionsOf(fields: Fields): string[] {
+  const names = Object.keys(fields).filter((name) => name.startsWith(SUBSCRIPTION));
+  return names.map((name) => name.slice(SUBSCRIPTION.length));
+}
+
+/** A session's record, and this instance's copy of it. */
+export interface Recorded {
+  readonly id: string;
+  readonly owner: string;
+  fields: SessionFields;
+  /** Edits on their way to the store, whose answers may lack one another. */
+  saving: number;
+  /** The store missed an edit. */
+  unsaved: boolean;
+}
+
+/** The sessions' share of the store. With resurrection off, it keeps nothing. */
+export class SessionRecords {
+  readonly #settings: McpSettings;
+  readonly #records: Records | undefined;
+
+  constructor(settings: McpSettings) {
+    const { core, name, resurrects, maxResurrectableSessions: maxEntries } = settings;
+    this.#settings = settings;
+    if (resurrects) this.#records = core.store.records(name, { maxEntries, principalsFirst: true });
+  }
+
+  /** Finds a record, and restarts its `resurrectTtlMs`. */
+  find(
+    owner: string,
+    id: string,
+    mount: string,
+  ): Awaitable<SessionFields | 'gone' | 'unavailable'> {
+    const change = { when: { field: 'mount', is: mount }, ttlMs: this.#settings.resurrectTtlMs };
+    return andThen(this.#write({ owner, id }, change), (written) => {
+      if (written === 'unavailable') return written;
+      return written.outcome === 'written' ? (written.fields as SessionFields) : 'gone';
+    });
+  }
+
+  create(session: Recorded): Awaitable<'stored' | 'full' | 'unavailable'> {
+    const { fields } = session;
+    const ttlMs = this.#ttlOf(fields);
+    const change = { when: 'absent', set: fields, session: fields.session, ttlMs } as const;
+    return andThen(this.#write(session, change), (written) => {
+      if (written === 'unavailable') return written;
+      return written.outcome === 'full' ? 'full' : 'stored';
+    });
+  }
+
+  /** Restarts the record's clock, and takes in what other instances have changed. */
+  refresh(session: Recorded): Awaitable<'present' | 'absent' | 'deleted'> {
+    const { unsaved, fields } = session;
+    session.unsaved = false;
+    const edit = unsaved ? { replace: true, set: fields, add: { revision: 1 } } : undefined;
+    return andThen(this.#update(session, edit), (written) => {
+      if (written === 'unavailable') session.unsaved ||= unsaved;
+      else if (written.outcome === 'unmet') return written.fields ? 'deleted' : 'absent';
+      else if (written.outcome === 'written') adopt(session, written.fields);
+      return 'present';
+    });
+  }
+
+  /** Edits this instance's copy at once, then the store's. Resolves to the stored fields. */
+  async edit(session: Recorded, { set, remove = [], add = {} }: Edit): Promise<Fields | undefined> {
+    const fields: Record<string, Fields[string]> = { ...session.fields, ...set };
+    for (const name of remove) delete fields[name];
+    for (const name in add) fields[name] = Number(fields[name] ?? 0) + add[name]!;
+    session.fields = fields as SessionFields;
+
+    session.saving += 1;
+    const written = await this.#update(session, { set, remove, add: { ...add, revision: 1 } });
+    session.saving -= 1;
+    if (written === 'unavailable') session.unsaved = true;
+    if (written === 'unavailable' || written.outcome !== 'written') return undefined;
+    adopt(session, written.fields);
+    return written.fields;
+  }
+
+  /** False if the store did not answer. */
+  delete(session: Recorded): Awaitable<boolean> {
+    const { core, idleTtlMs } = this.#settings;
+    if (!core.store.shared) {
+      const deleted = this.#records?.delete(session.owner, session.id, core.now());
+      return andThen(
+        deleted,
+        () => true,
+        () => false,
+      );
+    }
+    // An instance that missed the news would take a missing record for a lost one, and restore it.
+    const change = { replace: true, set: { deleted: 1 }, ttlMs: idleTtlMs };
+    return andThen(this.#write(session, change), (written) => written !== 'unavailable');
+  }
+
+  async usage(): Promise<Usage> {
+    return (await this.#records?.usage(this.#settings.core.now())) ?? { entries: 0, bytes: 0 };
+  }
+
+  #update(session: Recorded, edit: Partial<Change> | undefined) {
+    const { fields } = session;
+    const when = { field: 'mount', is: fields.mount };
+    return this.#write(session, { when, ttlMs: this.#ttlOf(fields), ...edit });
+  }
+
+  #ttlOf({ until }: SessionFields): number {
+    const { core, resurrectTtlMs } = this.#settings;
+    return until === undefined ? resurrectTtlMs : Math.max(1, Math.ceil(until - core.now()));
+  }
+
+  #write(
+    { owner, id }: Pick<Recorded, 'owner' | 'id'>,
+    change: Change,
+  ): Awaitable<Written | 'unavailable'> {
+    if (!this.#records) return { outcome: 'full' };
+    return andThen<Written, Written | 'unavailable'>(
+      this.#records.write(owner, id, change, this.#settings.core.now()),
+      (written) => written,
+      () => 'unavailable',
+    );
+  }
+}
+
+export function adopt(session: Recorded, fields: Fields): void {
+  const newer = Number(fields.revision ?? 0) > (session.fields.revision ?? 0);
+  if (newer && session.saving === 0 && !session.unsaved) session.fields = fields as SessionFields;
+}

@@ -1,0 +1,176 @@
+import type { ServerResponse } from 'node:http';
+import { admitCall } from '../access/attribution.js';
+import type { Visit } from '../access/visit.js';
+import { isCacheable } from '../answer-cache.js';
+import { type CallContext, carryContext } from '../call-context.js';
+import { reportFault } from '../faults.js';
+import {
+  isRequest,
+  type Message,
+  responseJson,
+  resultJson,
+  type RpcRequest,
+  toolError,
+} from '../protocol/messages.js';
+import {
+  Refusal,
+  SERVER_FAILED,
+  SHUTTING_DOWN,
+  unavailable,
+  unsupportedVersion,
+} from '../protocol/refusals.js';
+import { Reply } from '../protocol/reply.js';
+import { versionHeader } from '../protocol/versions.js';
+import { Recency } from '../recency.js';
+import { Lease } from '../server/lease.js';
+import { isV2, webRequestOf } from '../server/request-info.js';
+import type { Services } from '../services.js';
+import { STREAMS_PER_SLOT } from '../session/table.js';
+import { forward } from './forward.js';
+import { type PooledServer, ServerPool, type StatelessServer } from './pool.js';
+import { needsSdk, poolKeyOf, prepare, serveWithPooled } from './reuse.js';
+import { SdkHandlers } from './sdk.js';
+
+const MIN_RUNNING = 1024;
+
+/** Serves protocol version 2026-07-28, in which each request stands alone. */
+export class StatelessEra {
+  readonly sdk = new SdkHandlers();
+  readonly pool: ServerPool;
+  readonly #listeners = new Recency<ServerResponse>();
+  #running = 0;
+
+  constructor(private readonly services: Services) {
+    this.pool = new ServerPool(services.settings);
+  }
+
+  async serve(visit: Visit, message: Message): Promise<Refusal | undefined> {
+    const { settings, cache } = this.services;
+    // Pairing needs a session.
+    if (visit.mustPair) return unsupportedVersion(versionHeader(visit.req));
+    if (!isRequest(message)) return this.#serveAlone(visit, message, bare(visit));
+
+    const key = cache && poolKeyOf(visit, message);
+    const cached = key && isCacheable(message) ? cache.get(message.method + key) : undefined;
+    if (cached) return answer(visit, resultJson(message.id, cached));
+
+    const { context, refusal } = await admitCall(settings, visit, message);
+    if (refusal !== undefined) {
+      const result = { ...toolError(refusal).result, resultType: 'complete' };
+      return answer(visit, responseJson(message.id, { result }));
+    }
+    return this.#serveAlone(visit, message, context, key);
+  }
+
+  /** Bounds the requests that hold a server, and sees that no failure leaves one open. */
+  async #serveAlone(visit: Visit, message: Message, context: CallContext, key?: string) {
+    const { settings, leases } = this.services;
+    const limit = Math.max(MIN_RUNNING, 4 * settings.maxSessions);
+    if (this.#running >= limit) {
+      const problem = `${limit} stateless requests are running, the most that maxSessions allows.`;
+      return unavailable('request_limit_reached', problem);
+    }
+    const pooled = key === undefined ? undefined : this.pool.take(key);
+    const lease = pooled?.lease ?? new Lease(settings, leases);
+    this.#running += 1;
+    try {
+      const built = pooled ?? (await this.#build(lease, visit, message, key));
+      if (built instanceof Refusal) return built;
+      if (isPooled(built)) {
+        const request = message as RpcRequest;
+        if (!needsSdk(built, request)) {
+          const call = { visit, request, context };
+          return await serveWithPooled(this.services, this.pool, built, call);
+        }
+        built.handedOver = true;
+        await built.transport.close();
+      }
+      return await this.#serveWithSdk(built, visit, message, context);
+    } catch (error) {
+      reportFault(settings.core, SERVER_FAILED.code, 'An MCP server threw', error, visit.req);
+      void lease.close('failed');
+      return SERVER_FAILED;
+    } finally {
+      this.#running -= 1;
+    }
+  }
+
+  async #build(
+    lease: Lease,
+    visit: Visit,
+    message: Message,
+    key: string | undefined,
+  ): Promise<StatelessServer | Refusal> {
+    const { settings, cache } = this.services;
+    const generation = cache?.generation ?? 0;
+    const server = await lease.build(visit);
+    const fetch = isV2(server) ? await this.sdk.fetchFor(server) : undefined;
+    if (lease.closed) return SHUTTING_DOWN;
+    if (!fetch) {
+      if (isV2(server)) settings.core.warn('mcp_sdk_mismatch', SDK_MISMATCH, visit.req);
+      void lease.close('finished');
+      return unsupportedVersion(versionHeader(visit.req));
+    }
+    const built = { lease, server, fetch };
+    if (key === undefined) return built;
+    const request = message as RpcRequest;
+    return (await prepare(this.services, this.pool, built, request, { key, generation })) ?? built;
+  }
+
+  async #serveWithSdk(
+    built: StatelessServer,
+    visit: Visit,
+    message: Message,
+    context: CallContext,
+  ) {
+    const { req, res, authInfo } = visit;
+    const { id, method } = message as Partial<RpcRequest>;
+    const abort = new AbortController();
+    const cancel = () => abort.abort();
+    if (res.destroyed) cancel();
+    res.on('close', cancel);
+    const reply = new Reply(res);
+    reply.wait();
+
+    const request = carryContext(webRequestOf(req, abort.signal), context);
+    const response = await built.fetch(request, message, authInfo);
+    const forwarding = forward(response, reply, res, id).catch(() => void res.destroy());
+    if (method === 'subscriptions/listen') {
+      // The stream holds no server, so it counts with the streams and not with the requests.
+      this.#addListener(res, request);
+    } else {
+      await forwarding;
+      res.off('close', cancel);
+    }
+    void built.lease.close('finished');
+    return undefined;
+  }
+
+  #addListener(res: ServerResponse, request: Request): void {
+    if (res.destroyed) return;
+    const listeners = this.#listeners;
+    listeners.use(res);
+    // The SDK hears of an abort through the request's signal, which lasts as long as the request.
+    res.on('close', () => request.signal.aborted && listeners.delete(res));
+    if (listeners.size <= STREAMS_PER_SLOT * this.services.settings.maxSessions) return;
+    const oldest = listeners.oldest()!;
+    listeners.delete(oldest);
+    oldest.destroy();
+  }
+}
+
+const SDK_MISMATCH =
+  'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
+  'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
+
+function answer({ res }: Visit, json: string): undefined {
+  new Reply(res).answer(json);
+}
+
+function isPooled(built: StatelessServer): built is PooledServer {
+  return 'transport' in built;
+}
+
+function bare({ caller }: Visit): CallContext {
+  return { caller, flood: undefined };
+}
