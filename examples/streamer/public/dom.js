@@ -1,0 +1,25 @@
+export const byId = (id) => document.getElementById(id);
+
+/** Strings become text nodes, so nothing that an agent writes is ever read as markup. */
+export function element(tag, className, ...children) {
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children);
+  return node;
+}
+
+/** Shows how often a row has repeated, in place of one more row. */
+export function countRepeat(counter) {
+  counter.dataset.count = Number(counter.dataset.count ?? 1) + 1;
+  counter.textContent = `×${counter.dataset.count}`;
+}
+
+export const toolName = (name) => name.replace(/^mcp__.+?__/, '');
+
+/** Wraps an event handler, so that its failure is shown. */
+export function action(handler) {
+  return (event) => {
+    event?.preventDefault();
+    byId('error').textContent = '';
+    handler(event).catch((error) => (byId('error').textContent = error.message));
+  };
+}
