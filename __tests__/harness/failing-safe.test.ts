@@ -102,7 +102,7 @@ test('dryRun reports each denial, denies nothing, and follows what really ran', 
 
 describe('verifyToken', () => {
   const verifyToken = async (token) => {
-    if (token === 'broken') throw new Error('secret');
+    if (token === 'broken') throw new Error(`cannot check ${token}`);
     return token.startsWith('ann-') ? { principal: 'ann' } : null;
   };
   const bearing = (token) => ({ headers: { Authorization: `bearer ${token}` } });
@@ -120,6 +120,7 @@ describe('verifyToken', () => {
     expect((await as('claude').write()).denial).toContain('no bearer token');
     expect((await as('codex', bearing('bad')).write()).denial).toContain('not valid');
     expect((await as('gemini', bearing('broken')).write()).denial).toMatch(/verifyToken failed\.$/);
+    expect(process.emitWarning.mock.calls[0][0]).toMatch(/cannot check <token>$/);
     await as('claude', bearing('bad')).plan();
     await request(url).get('/state?session_id=s1').expect('WWW-Authenticate', 'Bearer').expect(401);
     expect((await registry.snapshot()).harness.entries).toBe(0);

@@ -1,5 +1,6 @@
 import { expect, test } from '@jest/globals';
 import request from 'supertest';
+import { describeRedis, useRedis } from '../support/redis.js';
 import { guardedApp, PLAN, remoteStore, TESTS } from './guarded-app.js';
 
 async function twoInstances(gates) {
@@ -71,4 +72,27 @@ test('with the store down, tries a relative glob from every folder above cwd', a
   control.down = true;
   const agent = apps[0].as('claude', { cwd: '/p/src' });
   expect([await agent.mayWrite('a.ts'), await agent.mayWrite('../a.md')]).toEqual([false, true]);
+});
+
+describeRedis('gates on two instances that share Redis', () => {
+  const redis = useRedis();
+
+  test('open, close once among racing calls, and show in the state', async () => {
+    const gates = [PLAN, { ...TESTS, closedBy: TESTS.blocks }];
+    const first = await guardedApp({ gates }, { store: await redis.store() });
+    const second = await guardedApp(
+      { gates },
+      { store: await redis.store({ library: 'ioredis' }) },
+    );
+    const [one, two] = [first.as('claude'), second.as('claude')];
+
+    await first.registry.mark({ session: 's1' }, 'plan');
+    expect(await two.mayWrite()).toBe(true);
+    await two.run('npm test');
+    const allowed = await Promise.all([one, two, one, two].map(({ mayRun }) => mayRun('git push')));
+    expect(allowed.filter(Boolean)).toHaveLength(1);
+    expect((await second.registry.snapshot()).harness.sessions).toMatchObject([
+      { harness: 'claude', openGates: [{ name: 'plan' }], blockCount: 3 },
+    ]);
+  });
 });

@@ -98,6 +98,7 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'cd app || exit 1; npm test',
     'ls; (npm test)',
     'yes | npm test',
+    'npm test -- -h db.example',
     'npm --silent --prefix app test',
     'sudo env A=1 timeout 60 bash -c "npm test"',
   ];
@@ -119,6 +120,7 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'xargs -r npm test',
     'command -v npm test',
     'npm test --help',
+    'npm test -h',
     'npm -g install test',
     'npm $task',
     'echo npm test',
@@ -160,4 +162,11 @@ test('reads a command that is given as a list of words', async () => {
   const { mayRun } = await agentOf(TESTS, 'codex');
   expect(await mayRun(['bash', '-lc', "git 'push'"])).toBe(false);
   expect(await mayRun(['echo', "'; git push"])).toBe(true);
+});
+
+test("takes Claude Code's Monitor for a shell only where it watches a command", async () => {
+  const { begin } = await agentOf();
+  const monitor = (tool_input) => begin({ tool_name: 'Monitor', tool_input });
+  expect((await monitor({ command: 'git push' })).denial).toBeDefined();
+  expect((await monitor({ ws: { url: 'ws://127.0.0.1' } })).answer).toEqual({});
 });

@@ -107,7 +107,9 @@ export function authenticate(
       if (!grant) throw new Refusal('invalid_token', `The bearer token is not valid. ${advice}`);
       return core.callers.callerOf({ ...caller, principal: grant.principal ?? caller.principal });
     },
-    (cause: unknown) => {
+    (error: unknown) => {
+      // The error may quote the token, and its message goes to the log.
+      const cause = new Error(String(error).replaceAll(token, '<token>'));
       throw new Refusal('verify_token_failed', "The server's verifyToken failed.", { cause });
     },
   );
@@ -131,8 +133,8 @@ function refusalOf({ core }: HarnessSettings, error: unknown, req: Request): Ref
       ? error
       : new Refusal('check_failed', 'The server failed; its log has the cause.', { cause: error });
   if (STATUSES[refusal.code] >= 500) {
-    const cause = refusal.cause instanceof Error ? refusal.cause.message : 'no more is known';
-    core.warn(refusal.code, `A hook event was refused. ${refusal.message} (${cause})`, req);
+    const cause = (refusal.cause as Partial<Error> | null | undefined)?.message ?? '';
+    core.warn(refusal.code, `A hook event was refused. ${refusal.message} ${cause}`.trim(), req);
   }
   return refusal;
 }

@@ -18,7 +18,11 @@ export const claude: Dialect = {
       PostToolUseFailure: 'post',
       SessionEnd: 'end',
     },
-    toolOf(name, { mcp_server: server }) {
+    toolOf(name, { mcp_server: server, tool_input: input }) {
+      // Monitor watches a command, or else a WebSocket.
+      if (name === 'Monitor' && isObject(input) && !input.command) {
+        return { name, server: undefined, kind: 'other' };
+      }
       const known = isObject(server) && typeof server.name === 'string' ? server.name : undefined;
       return toolNamed(name, known);
     },

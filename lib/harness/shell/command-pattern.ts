@@ -4,7 +4,7 @@ import { isOption, looseWords, programOf } from './words.js';
 const EXPANSION = /[$`]/;
 const SHORT_OPTIONS = /^-[a-z]+$/i;
 /** With one of these, a command succeeds and does none of its work. */
-const REHEARSAL = /^(?:-h|--help|--version|--dry-run)$/;
+const REHEARSAL = /^(?:--help|--version|--dry-run)$/;
 /** How the usual tools are told where to work. Any other option may or may not take a value. */
 const TAKES_VALUE = /^(?:-[Ccfw]|--(?:prefix|cwd|dir|directory|filter|workspace|git-dir))$/;
 
@@ -36,7 +36,9 @@ export class CommandPattern {
 
   surelyMatches({ program, words }: ShellCommand): boolean {
     if (program !== this.#program || !this.#hasOptions(words)) return false;
-    if (words.some((word) => REHEARSAL.test(word) && !this.#options.includes(word))) return false;
+    // Where a value follows it, `-h` names a host.
+    const rehearsal = words.at(-1) === '-h' ? '-h' : words.find((word) => REHEARSAL.test(word));
+    if (rehearsal && !this.#options.includes(rehearsal)) return false;
     const operands = words.filter(
       (word, index) => index > 0 && !isOption(word) && !TAKES_VALUE.test(words[index - 1]!),
     );

@@ -110,9 +110,13 @@ class LineReader {
   }
 
   #visitCommand(node: Command, proven: boolean, depth: number): void {
-    forEachChild(node, (child) => this.#visit(child, false, depth));
-    const words = node.name ? [node.name.value] : [];
-    for (const word of node.args) words.push(word.type === 'Word' ? word.value : word.text);
+    const words: string[] = [];
+    for (const part of node.prefix) this.#visit(part, false, depth);
+    for (const part of node.name ? [node.name, ...node.suffix] : node.suffix) {
+      this.#visit(part, false, depth);
+      if (part.type === 'Word') words.push(part.value);
+      else if (part.type === 'Assignment') words.push(part.text);
+    }
     this.#add(words, proven, depth);
   }
 
