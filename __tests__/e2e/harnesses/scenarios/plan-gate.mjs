@@ -16,8 +16,8 @@ const gates = [
 ];
 /** A harness that pasted it into a command would break on it, or run it. */
 const TOKEN = `a'b"c$(touch injected)`;
-/** Its post-tool event is far above Express's default limit. */
-const CONTENT = `${'word '.repeat(20)}end\n`.repeat(1500);
+/** Its post-tool event is above Express's default limit. */
+const CONTENT = `${'word '.repeat(20)}end\n`.repeat(1000);
 
 for (const harness of HARNESSES) {
   await test(`${harness} cannot write until it has read the hint and planned`, async (t) => {
