@@ -1,5 +1,6 @@
 import express from 'express';
-import { floodGuard, harnessGuard, idempotencyKey } from 'sessionward';
+import { floodGuard, harnessGuard, idempotencyKey, mcpSessionRouter } from 'sessionward';
+import { buildServer } from './mcp-server.js';
 
 /**
  * All four parts on one registry. Work is announced through `report`, and work that was asked to
@@ -8,7 +9,7 @@ import { floodGuard, harnessGuard, idempotencyKey } from 'sessionward';
 export function buildApp({ name, registry, report, released }) {
   const app = express();
   app.use((req, res, next) => {
-    req.user = { id: req.headers['x-test-login'] };
+    if (req.headers['x-test-login']) req.user = { id: req.headers['x-test-login'] };
     res.setHeader('X-Instance', name);
     next();
   });
@@ -17,6 +18,9 @@ export function buildApp({ name, registry, report, released }) {
   const tools = floodGuard({ ...hour, name: 'tools', blockAfter: 6 });
   const gates = [{ name: 'plan', blocks: [{ kind: 'write' }], openedBy: [{ tool: 'make_plan' }] }];
   app.use('/hooks', harnessGuard({ registry, flood: tools, gates }));
+  const server = (context) => buildServer({ name, registry, report }, context);
+  const mcp = mcpSessionRouter({ registry, flood: tools, server });
+  app.use('/mcp', mcp);
 
   app.use(express.json());
   const prompts = floodGuard({ ...hour, name: 'prompts' });
@@ -30,6 +34,7 @@ export function buildApp({ name, registry, report, released }) {
   const searches = floodGuard({ ...hour, name: 'searches', blockAfter: 10, principalLimit: 25 });
   app.post('/search', searches, (req, res) => res.json(req.flood));
 
+  app.post('/notify', (_req, res) => mcp.notify.toolsChanged().then(() => res.json({})));
   app.post('/mark', (req, res) => registry.mark(req, 'plan').then(() => res.json({})));
   app.post('/end', (req, res) => registry.endSession(req).then(() => res.json({})));
   app.post('/health', (_req, res) =>

@@ -1,3 +1,5 @@
+import { randomUUID } from 'node:crypto';
+
 /** What a user and a harness send to the app. `nextUrl` picks the instance for each request. */
 export function clientOf(nextUrl) {
   function send(path, { headers, ...init }) {
@@ -25,7 +27,28 @@ export function clientOf(nextUrl) {
       post(`/sessions/${session}/input`, body, { 'idempotency-key': key }),
     search: (agent, session = 's') =>
       post('/search', {}, { 'x-session-id': session, 'x-agent-id': agent }),
+    /** Calls a tool on a session, with no SDK in between to hide the status. */
+    async callTool(sessionId, name, _meta) {
+      const message = {
+        jsonrpc: '2.0',
+        id: randomUUID(),
+        method: 'tools/call',
+        params: { name, _meta },
+      };
+      const accept = 'application/json, text/event-stream';
+      const reply = await post('/mcp', message, { accept, 'mcp-session-id': sessionId });
+      const { result } = reply.body;
+      return {
+        ...reply,
+        isError: result?.isError,
+        value: result?.isError ? undefined : valueOf(result),
+      };
+    },
     hook: async (route, event) =>
       (await post(`/hooks/${route}`, { session_id: 's', ...event })).body,
   };
+}
+
+export function valueOf(toolResult) {
+  return toolResult && JSON.parse(toolResult.content[0].text);
 }

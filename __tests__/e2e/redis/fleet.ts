@@ -30,6 +30,12 @@ export function useFleet() {
         .filter((each) => each.event === event && (detail === undefined || each.detail === detail))
         .map(({ instance }) => instance),
     untilReported: (event, detail) => until(() => fleet.reported(event, detail).length > 0),
+    /** Each record's key and values, as one text. */
+    async storedRecords() {
+      const { command } = redis.server;
+      const keys = await command('KEYS', `${redis.prefix}*:record:*`);
+      return Promise.all(keys.map(async (key) => [key, await command('HVALS', key)].join()));
+    },
     /** Until each instance reaches Redis and hears the others. */
     async untilHealthy() {
       for (const { post } of instances) await until(async () => (await post('/health')).ok);

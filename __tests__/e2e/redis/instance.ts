@@ -7,7 +7,8 @@ import { buildApp } from './app.js';
 const { name, library, port, prefix, timeoutMs } = JSON.parse(process.argv[2]);
 
 const released = new Promise((resolve) => process.once('message', resolve));
-const report = (event, detail) => process.send({ event, instance: name, detail });
+const report = (event, detail) =>
+  process.connected && process.send({ event, instance: name, detail });
 
 void connect(library, { port }).then(({ client, disconnect }) => {
   const registry = createRegistry({ store: redisStore({ client, prefix, timeoutMs }) });

@@ -1,5 +1,6 @@
 import { describe, expect, jest, test } from '@jest/globals';
-import { describeRedis } from '../../support/redis.js';
+import { describeRedis, until } from '../../support/redis.js';
+import { connectMcp } from './mcp-client.js';
 import { TIMEOUT_MS, useFleet } from './fleet.js';
 
 jest.setTimeout(90_000);
@@ -31,9 +32,7 @@ describeRedis('two processes, with Redis', () => {
         expect(refusal).toMatchObject({ status: 503, headers: { 'retry-after': '1' } });
       }
       expect(fleet.reported('ran', 'key')).toEqual([]);
-      expect(
-        (await fleet.redis.server.command('KEYS', `${fleet.redis.prefix}*:record:*`)).length,
-      ).toBe(1);
+      expect(await fleet.storedRecords()).toHaveLength(1);
 
       expect((await fleet.prompt('key')).status).toBe(201);
       expect((await fleet.prompt('earlier')).text).toBe(earlier.text);
@@ -45,6 +44,7 @@ describeRedis('two processes, with Redis', () => {
       await fleet.untilReported('ran');
       const first = await duringOutage(() => (fleet.one.release(), running));
       expect(first.status).toBe(201);
+      await until(async () => (await fleet.storedRecords()).join().includes('ranOn'));
       fleet.two.release();
       expect((await fleet.two.prompt('key', { hold: true })).body).toEqual({ ranOn: 'one' });
     });
@@ -76,6 +76,35 @@ describeRedis('two processes, with Redis', () => {
       );
       expect(answers).toEqual(Array(2).fill({ edit: false, read: true, waitedTwice: false }));
       expect((await fleet.hook('check', EDIT)).allow).toBe(true);
+    });
+
+    test('a live MCP session goes on, and an id that cannot be looked up gets 503', async () => {
+      const { sessionId, client } = await connectMcp(() => fleet.one);
+      await client.close();
+      await fleet.one.callTool(sessionId, 'whoami');
+      const unknown = 'x'.repeat(sessionId.length);
+      const statuses = () =>
+        Promise.all([
+          fleet.one.callTool(sessionId, 'whoami'),
+          fleet.one.callTool(unknown, 'whoami'),
+          fleet.two.callTool(unknown, 'whoami'),
+        ]).then((replies) => replies.map(({ status }) => status));
+      expect(await duringOutage(statuses)).toEqual([200, 503, 503]);
+      expect(await statuses()).toEqual([200, 404, 404]);
+      expect((await fleet.two.callTool(sessionId, 'whoami')).value.servedBy).toBe('two');
+    });
+
+    test('a cancel reaches the other instance again afterwards', async () => {
+      const { client } = await connectMcp(({ method }) =>
+        method === 'tools/call' ? fleet.one : fleet.two,
+      );
+      await duringOutage(() => onEach((instance) => instance.search('agent')));
+      const cancel = new AbortController();
+      const call = client.callTool({ name: 'wait' }, undefined, { signal: cancel.signal });
+      await fleet.untilReported('waiting');
+      cancel.abort('enough');
+      await expect(call).rejects.toThrow('enough');
+      await fleet.untilReported('cancelled');
     });
   });
 });

@@ -146,6 +146,17 @@ describeRedis('a Cluster', () => {
     }
   });
 
+  // A release that moved an owner would lose what the one before had stored.
+  test.each([
+    ['principal:alice', 5],
+    ['anonymous', 7],
+    ['principal:鍵', 6],
+  ])('format version 1 keeps %s in shard %i', async (owner, shard) => {
+    await (await redis.store()).records('test', { maxEntries: 9 }).write(owner, 'k', { ttlMs }, 0);
+    const key = `${redis.prefix}v1:{${shard}}:test:record:["${owner}","k"]`;
+    expect((await keysByNode()).flat()).toContain(key);
+  });
+
   test('invented owners fill sixteen shares at most, and spare a principal', async () => {
     const records = (await redis.store()).records('test', { maxEntries: 4 });
     await records.write('principal:alice', 'k', { ttlMs }, 0);

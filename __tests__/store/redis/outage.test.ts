@@ -98,6 +98,18 @@ describeRedis('one server', () => {
       await expectToHearAgain(store, heard);
     });
 
+    test('a user that may not subscribe is warned, and hears once it has the ACL in the manual', async () => {
+      const permit = (...rules) => redis.server.command('ACL', 'SETUSER', library, ...rules);
+      await permit('on', '>password', `~${redis.prefix}*`, '+@all', '-@dangerous');
+      const clientOptions = { username: library, password: 'password', enableReadyCheck: false };
+      const { store } = await open(redis, { library, clientOptions, timeoutMs: 10_000 });
+      const heard = [];
+      await store.subscribe('news', (message) => heard.push(message)).ready;
+      expect(warnings).toEqual(['subscribe_failed']);
+      await permit(`&${redis.prefix}*`);
+      await expectToHearAgain(store, heard);
+    });
+
     test("a refusal names its cause, holds no caller's data, and leaves reads working", async () => {
       const { write, keys } = await open(redis, { library, timeoutMs: 10_000 });
       await redis.server.command('CONFIG', 'SET', 'maxmemory', 1);

@@ -21,7 +21,7 @@ export class Shard {
   async send(script: Script, args: Argument[], deadline: number): Promise<unknown> {
     let sentAt = performance.now();
     while (sentAt < deadline) {
-      const stamped = [String(Math.ceil(deadline + this.#clockOffset)), ...args];
+      const stamped = [String(Math.floor(deadline + this.#clockOffset)), ...args];
       const reply = (await this.#evaluate(script, stamped, deadline)) as [number, unknown?];
       const receivedAt = performance.now();
       // Redis read its clock between those two instants, and rounded it down.
