@@ -10,6 +10,8 @@ export interface ClaimKeeper {
   readonly recordings: OpenRecordings;
   /** Asks for `tend` to be called from now on. */
   startTending(): void;
+  /** The claim runs on, but new requests no longer find it. */
+  dropKey(claim: Claim): void;
   forget(claim: Claim): void;
 }
 
@@ -119,11 +121,11 @@ export class Claim {
 
   /** Renews the lease, repeats a save that failed, or lets go of a key that is past its time. */
   tend(): void {
-    const { shared } = this.keeper.core.store;
-    const renewing = shared && (this.#expiresAt === Infinity || this.state === 'running');
-    const revived = this.state === 'accepted' && this.patienceMs > 0 && shared;
+    // A record that says "broken off" stays true without renewal.
+    const renewable =
+      this.#expiresAt === Infinity || this.state === 'running' || this.patienceMs > 0;
     if (this.expired) void this.release();
-    else if (renewing || revived || this.#unsaved) void this.#save();
+    else if (this.#unsaved || (renewable && this.keeper.core.store.shared)) void this.#save();
   }
 
   #heard(): void {
@@ -156,7 +158,7 @@ export class Claim {
           this.#discard();
           return this.#saveNow();
         }
-        if (!final) return;
+        if (!final) return outcome === 'unmet' ? this.keeper.dropKey(this) : undefined;
         if (this.recording) this.keeper.recordings.discharge(this.recording);
         this.keeper.forget(this);
       },

@@ -27,10 +27,17 @@ export class Claims implements ClaimKeeper, Part {
   open(lease: Lease, rules: Rules): Claim {
     const claim = new Claim(this, lease, rules);
     const superseded = this.#byId.get(lease.write.id);
-    if (superseded) this.#keyless.add(superseded);
+    if (superseded) this.dropKey(superseded);
     this.#byId.set(lease.write.id, claim);
     if (this.core.store.shared) this.startTending();
     return claim;
+  }
+
+  dropKey(claim: Claim): void {
+    if (this.#byId.get(claim.lease.write.id) !== claim) return;
+    this.forget(claim);
+    this.#keyless.add(claim);
+    void claim.lease.surrender();
   }
 
   forget(claim: Claim): void {
@@ -46,12 +53,12 @@ export class Claims implements ClaimKeeper, Part {
   endSession(owner: string, session: string): void {
     for (const claim of this.#byId.values()) {
       const { write } = claim.lease;
-      if (write.owner === owner && write.session === session) this.#dropKey(claim);
+      if (write.owner === owner && write.session === session) this.dropKey(claim);
     }
   }
 
   reset(): void {
-    for (const claim of this.#byId.values()) this.#dropKey(claim);
+    for (const claim of this.#byId.values()) this.dropKey(claim);
   }
 
   report(snapshot: Snapshot): void {
@@ -61,12 +68,6 @@ export class Claims implements ClaimKeeper, Part {
   close(): void {
     this.#closed = true;
     this.#stopTending();
-  }
-
-  #dropKey(claim: Claim): void {
-    this.forget(claim);
-    this.#keyless.add(claim);
-    void claim.lease.surrender();
   }
 
   #tend(): void {

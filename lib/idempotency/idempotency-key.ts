@@ -69,6 +69,8 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
     const inspected = inspectBody(req, res, bodyField, inHeader !== undefined);
 
     const done = andThen(inspected, (body): Awaitable<void> => {
+      // The client went while we looked at its body, which the app's parser would now skip.
+      if (isPending(inspected) && req.readableAborted) return;
       const key = keyOf(inHeader, body);
       if (key === undefined) {
         if (bodyField && body.state === 'unread') watchForHiddenKey(req, res);

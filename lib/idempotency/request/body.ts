@@ -50,13 +50,15 @@ export function inspectBody(
     return parseJson(value, type) ?? { state: 'known', value };
   }
   // Express 4's parsers leave `{}` behind for a type that they skip.
-  const blank = !isJson && !FORM_TYPE.test(type) && isPlain(value) && isEmpty(value);
-  return { state: value === undefined || blank ? 'consumed' : 'known', value };
+  const mayBeEmpty = isJson || FORM_TYPE.test(type) || Number(headers['content-length']) === 2;
+  const skipped = value === undefined || (!mayBeEmpty && isPlain(value) && isEmpty(value));
+  return { state: skipped ? 'consumed' : 'known', value };
 }
 
-async function withFiles(req: Request, value: unknown): Promise<Body> {
+async function withFiles(req: Request, value: object): Promise<Body> {
   const files = await describeFiles(req);
-  return files ? { state: 'known', value, extra: files } : { state: 'consumed', value };
+  const seen = files !== undefined && (files.length > 0 || !isEmpty(value) || isMulters(value));
+  return seen ? { state: 'known', value, extra: files } : { state: 'consumed', value };
 }
 
 function inspectUnread(
@@ -121,6 +123,11 @@ function formHas(bytes: Buffer, type: string, field: string): boolean {
 
 function isPlain(value: unknown): value is object {
   return typeof value === 'object' && value !== null && !ArrayBuffer.isView(value);
+}
+
+/** multer's fields have no prototype, which tells an empty form from Express 4's `{}`. */
+function isMulters(value: object): boolean {
+  return Object.getPrototypeOf(value) === null;
 }
 
 function isEmpty(value: object): boolean {

@@ -1,0 +1,127 @@
+import { randomUUID } from 'node:crypto';
+import { Readable } from 'node:stream';
+import { gunzipSync } from 'node:zlib';
+import { describe, expect, test } from '@jest/globals';
+import compression from 'compression';
+import cors from 'cors';
+import express from 'express';
+import session from 'express-session';
+import helmet from 'helmet';
+import { memoryStore } from 'sessionward';
+import { guardedApp } from './guarded-app.js';
+import { STORES } from './stores.js';
+
+const TEXT = 'héllo wörld '.repeat(200);
+const BINARY = Buffer.from(Array.from({ length: 256 }, (_, byte) => byte));
+
+const ANSWERS = {
+  json: (res) => res.status(201).set('X-Own', ['a', 'b']).json({ TEXT }),
+  send: (res) => res.send(TEXT),
+  end: (res) => res.type('text').end(TEXT),
+  'end with a callback': (res) => res.end('done', () => {}),
+  encodings: (res) => res.write('00ff', 'hex') | res.end('é', 'latin1'),
+  'a reused buffer': (res) => {
+    const buffer = Buffer.from('first');
+    res.write(buffer, () => res.end(buffer.fill('x')));
+  },
+  writeHead: (res) => res.writeHead(202, 'Queued', { 'Content-Type': 'text/plain' }).end(TEXT),
+  'writeHead with a list': (res) => res.writeHead(200, ['X-A', '1', 'X-B', '2']).end(TEXT),
+  pipe: (res) => Readable.from([TEXT, TEXT]).pipe(res.type('text')),
+  sendFile: (res) => res.sendFile(require.resolve('express/package.json'), { dotfiles: 'allow' }),
+  redirect: (res) => res.redirect(303, '/elsewhere'),
+  '204': (res) => res.sendStatus(204),
+  binary: (res) => res.end(new Uint8Array(BINARY)),
+  SSE: (res) => {
+    res.type('text/event-stream').flushHeaders();
+    res.write('data: 1\n\n');
+    setImmediate(() => res.end('data: 2\n\n'));
+  },
+};
+const STACKS = {
+  'no compression': {},
+  'compression before': { before: [compression(), express.json()] },
+  'compression after': { after: [compression()] },
+};
+const FRAMING = ['date', 'content-encoding', 'content-length', 'transfer-encoding', 'idempotent-replayed'];
+
+function seen({ status, phrase, headers, bytes }) {
+  const body = headers['content-encoding'] === 'gzip' ? gunzipSync(bytes) : bytes;
+  const kept = Object.entries(headers).filter(([name]) => !FRAMING.includes(name));
+  return { status, phrase, headers: Object.fromEntries(kept), body: body.toString('latin1') };
+}
+
+describe.each(STORES)('on %s', (_, makeStore) => {
+  describe.each(Object.entries(STACKS))('with %s', (_, stack) => {
+    test.each(Object.entries(ANSWERS))('%s is sent unchanged and replayed', async (_, answer) => {
+      const handler = (_req, res) => void answer(res);
+      const { send, runs } = await guardedApp({ ...stack, handler, store: makeStore() });
+      const headers = { 'Accept-Encoding': 'gzip' };
+      const unguarded = await send({ headers, key: null });
+      const first = await send({ headers });
+      const second = await send({ headers });
+      expect(seen(first)).toEqual(seen(unguarded));
+      const { 'content-length': length = first.headers['content-length'] } = unguarded.headers;
+      expect(first.headers['content-length']).toBe(length);
+      expect(seen(second)).toEqual(seen(first));
+      expect([first.replayed, second.replayed, runs.length]).toEqual([false, true, 2]);
+    });
+  });
+
+  test("cookies, hop-by-hop headers and earlier middleware's headers are not replayed", async () => {
+    const { send } = await guardedApp({
+      store: makeStore(),
+      before: [
+        helmet(),
+        cors({ origin: true }),
+        session({ secret: 's', resave: false, saveUninitialized: false }),
+        (_req, res, next) => res.set('X-Request-Id', randomUUID()) && next(),
+        express.json(),
+      ],
+      handler(req, res) {
+        req.session.visited = true;
+        res.removeHeader('X-Frame-Options');
+        res.cookie('own', '1').set({ Connection: 'close, X-Hop', 'X-Hop': '1', 'X-Own': '1' });
+        res.send('done');
+      },
+    });
+    const first = await send({ headers: { Origin: 'https://a.example' } });
+    const { headers, text } = await send({ headers: { Origin: 'https://b.example' } });
+    expect(first.headers['set-cookie']).toHaveLength(2);
+    expect([first.text, text]).toEqual(['done', 'done']);
+    expect(headers).toMatchObject({
+      'x-own': '1',
+      'access-control-allow-origin': 'https://b.example',
+    });
+    expect(headers['x-request-id']).not.toBe(first.headers['x-request-id']);
+    for (const name of ['set-cookie', 'x-hop', 'x-frame-options']) {
+      expect(headers).not.toHaveProperty(name);
+    }
+  });
+
+  test('an answer counts as sent at once, so a later next() cannot replace it', async () => {
+    const flags = [];
+    const { send } = await guardedApp({
+      store: makeStore(),
+      handler(req, res) {
+        res.send('done');
+        flags.push(res.headersSent, res.writableEnded);
+        req.next();
+      },
+    });
+    expect(await send()).toMatchObject({ status: 200, text: 'done' });
+    expect(flags).toEqual([true, true]);
+  });
+});
+
+test('a stored answer holds no more memory than its own bytes', async () => {
+  const store = memoryStore();
+  const { send, clock } = await guardedApp({
+    store,
+    handler: (req, res) =>
+      req.method === 'PUT' ? res.write('abc') | res.end('d') : res.send('abcd'),
+  });
+  await send();
+  await send({ method: 'PUT' });
+  const records = store.records('idempotency').list(undefined, 10, clock.now);
+  expect(records.map(({ fields }) => fields.body.buffer.byteLength)).toEqual([4, 4]);
+});
