@@ -20,13 +20,20 @@ export function fingerprint(
   return digest.add(context, 0) && digest.add(payload, 0, omit) ? digest.end() : undefined;
 }
 
+interface Shape {
+  names: string[];
+  sorted: { name: string; label: string }[];
+}
+
 /** Each value is written with its type and its length or end, so no two read alike. */
 class Digest {
   #text = '';
   #hash: Hash | undefined;
+  /** The latest at each depth. */
+  readonly #shapes: Shape[] = [];
 
   add(value: unknown, depth: number, omit: string | false = false): boolean {
-    if (typeof value === 'string') this.#addString(value);
+    if (typeof value === 'string') this.#text += delimited(value);
     else if (typeof value === 'number') this.#text += `#${value};`;
     else if (typeof value === 'object' && value) return this.#addObject(value, depth + 1, omit);
     else this.#text += `${typeof value}:${String(value)};`;
@@ -36,11 +43,6 @@ class Digest {
 
   end(): string {
     return this.#hash ? this.#flush().digest('base64url') : hash('sha256', this.#text, 'base64url');
-  }
-
-  #addString(value: string): void {
-    // UTF-8 writes every lone surrogate as the same character.
-    this.#text += value.isWellFormed() ? `'${value.length}:${value}` : JSON.stringify(value);
   }
 
   #addObject(value: object, depth: number, omit: string | false): boolean {
@@ -65,14 +67,25 @@ class Digest {
 
   #addFields(fields: Record<string, unknown>, depth: number, omit: string | false): boolean {
     this.#text += '{';
-    for (const name of Object.keys(fields).sort()) {
+    for (const { name, label } of this.#shapeOf(fields, depth).sorted) {
       const value = fields[name];
       if (name === omit || value === undefined) continue;
-      this.#addString(name);
+      this.#text += label;
       if (!this.add(value, depth)) return false;
     }
     this.#text += '}';
     return true;
+  }
+
+  /** The items of a list mostly have the same fields, which then are sorted only once. */
+  #shapeOf(fields: object, depth: number): Shape {
+    const names = Object.keys(fields);
+    const last = this.#shapes[depth];
+    if (last?.names.length === names.length && names.every((name, at) => name === last.names[at])) {
+      return last;
+    }
+    const sorted = names.toSorted().map((name) => ({ name, label: delimited(name) }));
+    return (this.#shapes[depth] = { names, sorted });
   }
 
   #addBytes(bytes: DataView): boolean {
@@ -86,4 +99,9 @@ class Digest {
     this.#text = '';
     return this.#hash;
   }
+}
+
+function delimited(text: string): string {
+  // UTF-8 writes every lone surrogate as the same character.
+  return text.isWellFormed() ? `'${text.length}:${text}` : JSON.stringify(text);
 }

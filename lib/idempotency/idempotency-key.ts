@@ -1,6 +1,7 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { andThen, type Awaitable, isPending } from '../awaitable.js';
 import type { CallerLike } from '../registry/caller.js';
+import { useDictionaryMode } from './dictionary-mode.js';
 import { Exchange } from './exchange.js';
 import { agreed, keyInBody, keyInHeader, type KeyReading } from './key.js';
 import { ledgerOf } from './ledger.js';
@@ -76,6 +77,7 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
         if (bodyField && body.state === 'unread') watchForHiddenKey(req, res);
         return next();
       }
+      useDictionaryMode(req, res);
       req[taken] = true;
       const exchange = new Exchange(settings, ledger, req, res);
       return typeof key === 'object' ? exchange.refuse(key) : exchange.serve(key, body, next);

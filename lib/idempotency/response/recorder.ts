@@ -1,4 +1,5 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
 import { andThen, type Awaitable, isPending } from '../../awaitable.js';
 import type { Claim } from '../claim.js';
 import { encodeHead, headOf, type ResponseHead } from './head.js';
@@ -41,8 +42,10 @@ export class Recorder {
     writer.writeHead = (...args) => this.#writeHead(writeHead, args);
     writer.write = (...args) => this.#write(write, args);
     writer.end = (...args) => this.#end(end, args);
-    if (res.destroyed) this.#onClose();
-    else res.on('close', () => this.#onClose());
+    // Read now: a stream helper that destroys the request also takes its socket away.
+    const { socket } = res.req;
+    if (res.destroyed) this.#onClose(socket);
+    else res.on('close', () => this.#onClose(socket));
   }
 
   #writeHead(writeHead: Method, args: unknown[]): unknown {
@@ -123,10 +126,9 @@ export class Recorder {
       .then(undefined, (error: Error) => res.destroy(error));
   }
 
-  #onClose(): void {
+  #onClose(socket: Socket): void {
     if (this.#state === 'over') return;
     const { res, claim } = this;
-    const { socket } = res.req;
     this.#gone = true;
     claim.abandon();
     if (this.#congested) res.emit('drain');

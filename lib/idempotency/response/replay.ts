@@ -23,14 +23,22 @@ export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): 
   let congested = false;
   let silence: NodeJS.Timeout | undefined;
 
+  const stop = () => {
+    leave();
+    stopWatching();
+    clearTimeout(silence);
+  };
+
   function pump(): void {
     const { recording, patienceMs } = claim;
-    clearTimeout(silence);
-    if (res.writableEnded || res.destroyed) return;
+    if (res.writableEnded) return;
     // Ending it cleanly would pass a part of the answer off as the whole.
-    if (!recording || patienceMs <= 0) return void res.destroy();
+    if (!recording || patienceMs <= 0 || res.destroyed) {
+      stop();
+      return void res.destroy();
+    }
     if (claim.state === 'ended') {
-      stopWatching();
+      stop();
       return void res.end(recording.from(sent));
     }
     if (!congested && sent < recording.length) {
@@ -38,15 +46,12 @@ export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): 
       sent = recording.length;
       res.flush?.();
     }
+    clearTimeout(silence);
     if (patienceMs < Infinity) silence = setTimeout(() => claim.stall(), patienceMs);
   }
 
   const stopWatching = claim.watch(pump);
-  res.once('close', () => {
-    leave();
-    stopWatching();
-    clearTimeout(silence);
-  });
+  res.once('close', stop);
   replayHead(res, claim.head);
   res.flushHeaders();
   res.on('drain', () => {
