@@ -12,7 +12,7 @@ const folder = mkdtempSync(join(tmpdir(), 'sessionward-uploads-'));
 afterAll(() => rmSync(folder, { recursive: true }));
 
 const json = () => express.json({ limit: '10mb' });
-const later = (_req, _res, next) => setImmediate(next);
+const later = (_req, _res, next) => setImmediate(() => next());
 const typed = (type, body, headers) => ({ body, headers: { 'Content-Type': type, ...headers } });
 const binary = (body) => typed('application/octet-stream', body);
 const sha = (bytes) => createHash('sha256').update(bytes).digest('hex');
@@ -141,6 +141,18 @@ describe('a body that is not parsed yet', () => {
     const { send } = await unparsed();
     await send({ body: '{"id":9007199254740992}' });
     expect((await send({ body: '{"id":9007199254740993}' })).status).toBe(422);
+  });
+
+  test('may be dropped half-way by a handler whose client then goes', async () => {
+    const { begin, send, run } = await unparsed({ handler: null, waitMs: 1 });
+    const cut = begin(binary(null));
+    cut.req.write('half');
+    const { req, res } = await run(1);
+    const chunks = req[Symbol.asyncIterator]();
+    await chunks.next();
+    await chunks.return();
+    await disconnect(cut, res);
+    expect((await send(binary('whole'))).code).toBe('idempotency_in_progress');
   });
 
   test('may be compressed', async () => {

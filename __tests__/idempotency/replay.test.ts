@@ -42,7 +42,13 @@ const STACKS = {
   'compression before': { before: [compression(), express.json()] },
   'compression after': { after: [compression()] },
 };
-const FRAMING = ['date', 'content-encoding', 'content-length', 'transfer-encoding', 'idempotent-replayed'];
+const FRAMING = [
+  'date',
+  'content-encoding',
+  'content-length',
+  'transfer-encoding',
+  'idempotent-replayed',
+];
 
 function seen({ status, phrase, headers, bytes }) {
   const body = headers['content-encoding'] === 'gzip' ? gunzipSync(bytes) : bytes;

@@ -1,3 +1,4 @@
+import { jest } from '@jest/globals';
 import { memoryStore, StoreUnavailableError } from 'sessionward';
 
 /**
@@ -5,7 +6,7 @@ import { memoryStore, StoreUnavailableError } from 'sessionward';
  * Setting `down` makes it fail, and `gate` holds writes back until that promise settles.
  */
 export function remoteStore(backing = memoryStore()) {
-  const link = { down: false, gate: undefined };
+  const link = { down: false, gate: Promise.resolve() };
   const later =
     (operation) =>
     async (...args) => {
@@ -26,3 +27,14 @@ export const STORES = [
   ['the memory store', () => memoryStore()],
   ['a remote store', () => remoteStore()],
 ];
+
+/** Takes over the timers that tend claims. The returned function makes one instance's tick. */
+export function manualTending() {
+  const { setInterval } = globalThis;
+  const ticks = [];
+  jest.spyOn(globalThis, 'setInterval').mockImplementation((tick, ms) => {
+    ticks.push(tick);
+    return setInterval(() => {}, ms);
+  });
+  return (instance = ticks.length - 1) => ticks[instance]?.();
+}

@@ -139,6 +139,24 @@ describe.each(STORES)('on %s', (_, makeStore) => {
   });
 });
 
+test('at most 256 duplicates follow one stream', async () => {
+  const { begin, send, run } = await guardedApp({ handler: null });
+  begin();
+  (await run(1)).res.write('one;');
+  await Promise.all(Array.from({ length: 256 }, () => begin().response));
+  expect((await send()).code).toBe('idempotency_in_progress');
+});
+
+test('closing the registry cuts followers off', async () => {
+  const { begin, run, registry } = await guardedApp({ handler: null });
+  begin();
+  (await run(1)).res.write('one;');
+  const follower = begin();
+  await follower.until('one;');
+  await registry.close();
+  await expect(follower.done).rejects.toThrow('aborted');
+});
+
 test('silence is no fault while the first client stays', async () => {
   const { begin, run, clock } = await guardedApp({ handler: null });
   begin();

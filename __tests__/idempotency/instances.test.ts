@@ -1,0 +1,226 @@
+import { describe, expect, test } from '@jest/globals';
+import { memoryStore } from 'sessionward';
+import { describeRedis, LIBRARIES, until, useRedis } from '../support/redis.js';
+import { disconnect, eventually, guardedApp } from './guarded-app.js';
+import { manualTending, remoteStore } from './stores.js';
+
+const LEASE_MS = 8000;
+const SESSION = { path: '/sessions/s/input', headers: { 'X-Test-Login': 'ann' } };
+
+/** Two instances on one clock. Neither renews a lease until the test calls `tend`. */
+async function instances([first, second], options = {}) {
+  const one = await guardedApp({ handler: null, store: first, ...options });
+  const { clock } = one;
+  const two = await guardedApp({ handler: null, store: second, now: () => clock.now, ...options });
+  return { one, two, clock, tend: manualTending() };
+}
+
+function onAnySharedStore(makeStores) {
+  test('of duplicates spread over two instances one runs, and all get its answer', async () => {
+    const { one, two } = await instances(await makeStores());
+    const answers = Array.from({ length: 20 }, (_, index) => [one, two][index % 2].send());
+    await Promise.all([one.arrived(10), two.arrived(10)]);
+    await eventually(() => one.runs.length + two.runs.length > 0);
+    const bytes = Buffer.of(0, 255, 128);
+    [...one.runs, ...two.runs][0].res.status(201).set('X-Own', 'é').end(bytes);
+    for (const answer of await Promise.all(answers)) {
+      expect(answer).toMatchObject({ status: 201, bytes, headers: { 'x-own': 'é' } });
+    }
+    expect(one.runs.length + two.runs.length).toBe(1);
+  });
+
+  test('a duplicate elsewhere takes over from a failure, and refuses another body', async () => {
+    const { one, two } = await instances(await makeStores());
+    one.begin();
+    const { res } = await one.run(1);
+    expect((await two.send({ body: { n: 2 } })).status).toBe(422);
+    const duplicate = two.send();
+    await two.arrived(2);
+    res.sendStatus(500);
+    (await two.run(1)).res.sendStatus(204);
+    expect(await duplicate).toMatchObject({ status: 204, replayed: false });
+    expect(await one.send()).toMatchObject({ status: 204, replayed: true });
+  });
+
+  test('a duplicate elsewhere gets a stream when it ends, and a 409 if it breaks', async () => {
+    const { one, two } = await instances(await makeStores(), { waitMs: 60_000 });
+    for (const [index, key] of ['ends', 'breaks'].entries()) {
+      one.begin({ key });
+      (await one.run(index + 1)).res.write('one;');
+    }
+    const duplicates = [two.send({ key: 'ends' }), two.send({ key: 'breaks' })];
+    await two.arrived(2);
+    one.runs[0].res.end('two');
+    one.runs[1].next(new Error('failed'));
+    expect(await Promise.all(duplicates)).toMatchObject([
+      { text: 'one;two', replayed: true },
+      { code: 'idempotency_not_replayable' },
+    ]);
+  });
+
+  test('endSession on one instance drops the keys that another stored', async () => {
+    const handler = (_req, res) => res.send('done');
+    const { one, two } = await instances(await makeStores(), { handler });
+    await one.send(SESSION);
+    await two.registry.endSession({ principal: 'ann', session: 's' });
+    expect((await one.send(SESSION)).replayed).toBe(false);
+  });
+
+  test('run replays a value on another instance', async () => {
+    const { one, two } = await instances(await makeStores());
+    await one.guard.run({ principal: 'ann' }, 'k', {}, () => ({ id: 7n }));
+    const again = await two.guard.run({ principal: 'ann' }, 'k', {}, () => 'ran twice');
+    expect([again.outcome, again.value.id]).toEqual(['replayed', 7n]);
+  });
+}
+
+describe('on a shared store', () => {
+  const makeStores = (backing = memoryStore()) => [remoteStore(backing), remoteStore(backing)];
+  const stateIn = async (store, clock) =>
+    (await store.records('idempotency').list(undefined, 1, clock.now))[0]?.fields.state;
+
+  onAnySharedStore(makeStores);
+
+  test('a renewed lease holds the key for as long as the handler runs', async () => {
+    const stores = makeStores();
+    const { one, two, clock, tend } = await instances(stores, { waitMs: 1 });
+    one.begin();
+    await one.run(1);
+    for (let count = 0; count < 3; count += 1) {
+      clock.advance(LEASE_MS - 1);
+      tend(0);
+      expect((await two.send()).code).toBe('idempotency_in_progress');
+    }
+  });
+
+  test('a holder that stops renewing loses the key, and cannot overwrite its successor', async () => {
+    const { one, two, clock } = await instances(makeStores());
+    const first = one.send();
+    const paused = await one.run(1);
+    const duplicate = two.send();
+    await two.arrived(1);
+    clock.advance(LEASE_MS);
+    (await two.run(1)).res.send('successor');
+    await duplicate;
+    paused.res.send('stale');
+    await first;
+    expect([(await one.send()).text, (await two.send()).text]).toEqual(['successor', 'successor']);
+  });
+
+  test("a holder that finds its key taken sends new duplicates to the successor's answer", async () => {
+    const stores = makeStores();
+    const { one, two, clock, tend } = await instances(stores);
+    one.begin();
+    await one.run(1);
+    clock.advance(LEASE_MS);
+    const duplicate = two.send();
+    (await two.run(1)).res.send('successor');
+    await duplicate;
+    tend(0);
+    await stateIn(stores[0], clock);
+    expect((await one.send()).text).toBe('successor');
+  });
+
+  test('a lapsed holder with no successor still stores its answer', async () => {
+    const { one, two, clock } = await instances(makeStores());
+    const first = one.send();
+    const { res } = await one.run(1);
+    clock.advance(LEASE_MS);
+    res.send('late');
+    await first;
+    expect(await two.send()).toMatchObject({ text: 'late', replayed: true });
+  });
+
+  test('a write whose answer had begun never runs again, though its instance dies', async () => {
+    const stores = makeStores();
+    const { one, two, clock } = await instances(stores);
+    one.begin();
+    (await one.run(1)).res.write('one;');
+    await eventually(async () => (await stateIn(stores[1], clock)) === 'accepted');
+    stores[0].down = true;
+    clock.advance(LEASE_MS);
+    expect((await two.send()).code).toBe('idempotency_not_replayable');
+  });
+
+  test('a hung handler stops renewing ttlMs after its client has gone', async () => {
+    const { one, two, clock, tend } = await instances(makeStores(), { ttlMs: 1000 });
+    const first = one.begin();
+    await disconnect(first, (await one.run(1)).res);
+    clock.advance(1000);
+    tend(0);
+    const retry = two.send();
+    (await two.run(1)).res.send('fresh');
+    expect((await retry).text).toBe('fresh');
+  });
+
+  test.each([
+    ['end', (res) => res.send('done')],
+    ['the write that fills Content-Length', (res) => res.set('Content-Length', '4').write('done')],
+  ])('the answer is stored before %s reaches the client', async (_, answer) => {
+    const stores = makeStores();
+    const { one, two } = await instances(stores);
+    const first = one.send();
+    const { res } = await one.run(1);
+    let open;
+    stores[0].gate = new Promise((resolve) => (open = resolve));
+    answer(res);
+    await two.send({ key: '' });
+    expect(res.socket.bytesWritten).toBe(0);
+    open();
+    expect((await first).text).toBe('done');
+    expect((await two.send()).text).toBe('done');
+  });
+
+  test('with the store down a keyed write gets 503 and does not run, and then recovers', async () => {
+    const store = Object.assign(remoteStore(), { down: true });
+    const { send, runs, guard } = await guardedApp({ store });
+    expect(await send()).toMatchObject({
+      status: 503,
+      code: 'store_unavailable',
+      headers: { 'retry-after': '1' },
+    });
+    expect((await guard.run({}, 'k', {}, () => runs.push('work'))).code).toBe('store_unavailable');
+    expect(runs).toEqual([]);
+    expect((await send({ key: null })).status).toBe(201);
+    store.down = false;
+    expect((await send()).status).toBe(201);
+  });
+
+  test('an answer that could not be stored is sent, and stored once the store is back', async () => {
+    const stores = makeStores();
+    const { one, two, tend } = await instances(stores);
+    const first = one.send();
+    const { res } = await one.run(1);
+    stores[0].down = true;
+    res.send('done');
+    expect((await first).text).toBe('done');
+    expect((await one.send()).replayed).toBe(true);
+    stores[0].down = false;
+    tend(0);
+    expect(await two.send()).toMatchObject({ text: 'done', replayed: true });
+  });
+
+  test('a write that runs on one instance is not stored after endSession on another', async () => {
+    const { one, two } = await instances(makeStores());
+    const first = one.send(SESSION);
+    const { res } = await one.run(1);
+    await two.registry.endSession({ principal: 'ann', session: 's' });
+    res.send('done');
+    await first;
+    expect((await two.registry.snapshot()).idempotency.entries).toBe(0);
+  });
+});
+
+describeRedis('on Redis', () => {
+  const redis = useRedis();
+  onAnySharedStore(() => Promise.all(LIBRARIES.map((library) => redis.store({ library }))));
+
+  test('a frozen server gives 503, and the write runs once it is back', async () => {
+    const { send, runs } = await guardedApp({ store: await redis.store({ timeoutMs: 500 }) });
+    redis.server.freeze();
+    const refused = await send().finally(() => redis.server.thaw());
+    expect([refused.code, runs.length]).toEqual(['store_unavailable', 0]);
+    await until(async () => (await send()).status === 201);
+    expect(runs).toHaveLength(1);
+  });
+});
