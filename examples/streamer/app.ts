@@ -1,7 +1,7 @@
 import { join } from 'node:path';
 import express, { type Express, type Request } from 'express';
 import type { Logger } from 'pino';
-import { pinoHttp } from 'pino-http';
+import { type Options, pinoHttp } from 'pino-http';
 import { floodGuard, idempotencyKey, type Registry } from 'sessionward';
 import { z } from 'zod';
 import { agentRoutes } from './agent-routes.js';
@@ -27,10 +27,14 @@ const page = express.static(join(__dirname, 'public'), {
     res.setHeader('Content-Security-Policy', "default-src 'self'; frame-ancestors 'none'"),
 });
 
-// pino-http would log every header, and with them the token and the cookie.
-const serializers = {
-  req: ({ id, method, url }: Request) => ({ id, method, path: url.split('?')[0] }),
-  res: ({ statusCode }: { statusCode: number }) => ({ statusCode }),
+const logging: Options = {
+  // The page polls, so reads that succeed would drown the rest.
+  customLogLevel: (req, res) => (req.method === 'GET' && res.statusCode < 400 ? 'debug' : 'info'),
+  // The default logs every header, and with them the token and the cookie.
+  serializers: {
+    req: ({ id, method, url }: Request) => ({ id, method, path: url.split('?')[0] }),
+    res: ({ statusCode }: { statusCode: number }) => ({ statusCode }),
+  },
 };
 
 export function createApp({ registry, logger, sessions, token, origins }: AppOptions): Express {
@@ -38,7 +42,7 @@ export function createApp({ registry, logger, sessions, token, origins }: AppOpt
   const { hooks, mcp } = agentRoutes(registry, sessions);
   const app = express().disable('x-powered-by');
 
-  app.use(pinoHttp({ logger, serializers }), requireOrigin(origins));
+  app.use(pinoHttp({ logger, ...logging }), requireOrigin(origins));
   app.get('/healthz', (_req, res) => res.json({ status: 'ok' }));
 
   // These two read their own bodies and refuse in their own protocols, so they go first.

@@ -12,7 +12,7 @@ import { newToken } from './auth.js';
 import { Sessions } from './sessions.js';
 import { settings } from './settings.js';
 
-// The log goes to stderr, so that collecting it never collects the token printed below.
+// The log goes to stderr, apart from the token that is printed below.
 const logger = pino({ level: settings.LOG_LEVEL }, process.stderr);
 
 async function main(): Promise<void> {

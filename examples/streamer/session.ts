@@ -19,7 +19,7 @@ export class Session {
   readonly events = eventStream();
   readonly approvals = new Approvals(this.events);
   /** Resolves when the child has gone and the stream has ended. */
-  readonly closed: Promise<void>;
+  readonly closed: Promise<{ reason: EndReason; detail: string }>;
   state: 'idle' | 'running' | 'ended' = 'idle';
 
   readonly #createdAt = new Date();
@@ -35,7 +35,9 @@ export class Session {
     this.#idleTimer = setTimeout(() => this.end('idle'), settings.IDLE_MS);
     this.closed = this.#child.closed.then((how) => {
       this.#markEnded();
-      this.events.end({ reason: this.#reason, detail: `The agent ${how}.` });
+      const ending = { reason: this.#reason, detail: `The agent ${how}.` };
+      this.events.end(ending);
+      return ending;
     });
   }
 

@@ -69,7 +69,7 @@ export class Sessions {
 
   async #cleanUpAfter(session: Session): Promise<void> {
     const { registry, logger } = this.options;
-    await session.closed;
+    logger.info({ session: session.id, ...(await session.closed) }, 'session ended');
     await Promise.all([
       registry.endSession({ principal: OPERATOR, session: session.id }),
       registry.endSession({ principal: session.principal, session: session.id }),

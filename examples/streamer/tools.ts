@@ -20,7 +20,7 @@ const search = {
 export function createToolServer(): McpServer {
   const server = new McpServer({ name: 'streamer', version: '1.0.0' });
 
-  server.registerTool('make_plan', plan, ({ steps }) => reply(`Planned ${steps.length} step(s).`));
+  server.registerTool('make_plan', plan, () => reply('The user can see your plan.'));
 
   server.registerTool('search', search, ({ query }, context) => {
     const found = HANDBOOK.filter((line) => line.toLowerCase().includes(query.toLowerCase()));

@@ -68,7 +68,10 @@ test("a child's token opens its own hooks and MCP route, and nothing else", asyn
 
 test('requests and decisions are logged, and no token or cookie is', async () => {
   const TOKEN = 'the-token-of-the-operator';
-  const { server, closed, output, call, newSession } = await startStreamer({ TOKEN });
+  const { server, closed, output, call, newSession } = await startStreamer({
+    TOKEN,
+    LOG_LEVEL: 'debug',
+  });
   const cookie = (await call('POST', '/api/login')).headers.get('set-cookie').split(';')[0];
   await call('GET', `/api/sessions?token=${TOKEN}`, undefined, { cookie });
   const { send, events, child } = await newSession();

@@ -18,7 +18,7 @@ test('npm start serves a session through all four guards', async () => {
   // The write is denied, the agent calls the MCP tool, and the write passes.
   expect(events.calls()).toMatchObject([
     { name: 'Write', ok: false, text: expect.stringContaining('Call make_plan before you edit.') },
-    { name: 'mcp__streamer__make_plan', ok: true, text: 'Planned 1 step(s).' },
+    { name: 'mcp__streamer__make_plan', ok: true, text: 'The user can see your plan.' },
     { name: 'Write', ok: true },
   ]);
   const notes = readdirSync(workspace).map((file) => readFileSync(join(workspace, file), 'utf8'));

@@ -21,6 +21,11 @@ void runHarness((agent, prompt) => {
   return (scripts.get(firstWord) ?? writeNote)(agent, prompt);
 });
 
+/** A pause, so that a person can follow along. */
+function think({ signal }: Agent): Promise<void> {
+  return sleep(400, undefined, { signal });
+}
+
 async function writeNote(agent: Agent, content: string): Promise<void> {
   const file = `note-${randomUUID().slice(0, 8)}.md`;
   const write = () =>
@@ -28,6 +33,7 @@ async function writeNote(agent: Agent, content: string): Promise<void> {
       await writeFile(file, content, { flag: 'wx' });
       return `Wrote ${Buffer.byteLength(content)} bytes.`;
     });
+  await think(agent);
   if (await write()) return;
   await agent.callMcp('make_plan', { steps: ['Save the prompt as a note'] });
   await write();
@@ -35,7 +41,7 @@ async function writeNote(agent: Agent, content: string): Promise<void> {
 
 async function count(agent: Agent): Promise<void> {
   for (let number = 1; number <= 10; number++) {
-    await sleep(400, undefined, { signal: agent.signal });
+    await think(agent);
     agent.say(String(number));
   }
 }

@@ -40,12 +40,13 @@ function handlersFor(id, transcript) {
     // What began in the gap may still be going on, so ask.
     gap(data) {
       transcript.gap(data);
+      current.state = 'unknown';
       action(async () => {
         const { approvals } = await api('GET', `sessions/${id}/approvals`);
         const { state } = await api('GET', `sessions/${id}`);
         if (current?.transcript !== transcript) return;
         approvals.forEach(transcript.approval);
-        showState(state);
+        if (current.state === 'unknown') showState(state);
       })();
     },
   };
@@ -107,6 +108,7 @@ async function createSession() {
 /** Sends copies of one prompt under one key, in a new session if no live one is on show. */
 async function send(input, copies = 1) {
   if (!current || current.state === 'ended') await createSession();
+  byId('scroller').scrollTop = 0;
   const body = { input, idempotencyKey: crypto.randomUUID() };
   const post = () => api('POST', `sessions/${current.id}/input`, body);
   return Promise.all(Array.from({ length: copies }, post));
@@ -138,7 +140,12 @@ async function start(token) {
 }
 
 function onPress(id, handler) {
-  byId(id).onclick = action(async () => byId(id).ariaDisabled === 'true' || handler());
+  let busy = false;
+  byId(id).onclick = action(async () => {
+    if (busy || byId(id).ariaDisabled === 'true') return;
+    busy = true;
+    await handler().finally(() => (busy = false));
+  });
 }
 
 onPress('new', () => createSession().then(() => byId('prompt').focus()));
@@ -169,6 +176,8 @@ byId('prompt').onkeydown = (event) => {
   event.preventDefault();
   byId('send').click();
 };
-byId('sign-in').onsubmit = action(() => start(byId('token').value));
+byId('sign-in').onsubmit = action(() =>
+  start(byId('token').value).then(() => byId('sign-in').reset()),
+);
 window.onhashchange = action(() => start());
 action(() => start())();

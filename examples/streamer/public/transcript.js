@@ -8,6 +8,10 @@ const END_REASONS = {
   shutdown: 'The server shut down.',
 };
 
+/** Invisible characters could make a command read as a different one. */
+const reveal = (text) =>
+  text.replace(/[^\P{C}\n\t]/gu, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
+
 /** Empties `root`, and returns a function that draws each kind of event in it. */
 export function createTranscript(root, answerApproval) {
   const runningCalls = new Map();
@@ -36,7 +40,7 @@ export function createTranscript(root, answerApproval) {
     const { row, nested } = runningCalls.get(id) ?? {};
     if (!runningCalls.delete(id)) return;
     row.classList.add(ok ? 'good' : 'bad');
-    row.append(element('pre', '', ok ? text : `✕ ${text}`));
+    row.append(element('pre', '', ok ? text : `Failed: ${text}`));
     // A loop would bury everything else, so a call that repeats the last one only counts.
     const previous = row.previousElementSibling;
     row.signature = nested.firstChild ? id : row.textContent;
@@ -60,7 +64,7 @@ export function createTranscript(root, answerApproval) {
     const footer = element('footer', '', ...choices, clock);
     const heading = element('b', '', 'Run this command?');
     cards.set(id, footer);
-    add(element('section', 'approval', heading, element('pre', '', command), footer));
+    add(element('section', 'approval', heading, element('pre', '', reveal(command)), footer));
     // A screen reader should announce the card, and not each second.
     clock.role = 'timer';
     tick();
