@@ -148,7 +148,13 @@ test('replays and refusals are reported, with neither the key nor the body', asy
   await send({ ...sent, body: { text: 'secret' } });
   expect(decisions).toMatchObject([
     { part: 'idempotency', action: 'replay', code: 'idempotency_replayed', principal: 'ann' },
-    { part: 'idempotency', action: 'refuse', code: 'idempotency_key_reused', session: 's' },
+    {
+      part: 'idempotency',
+      action: 'refuse',
+      code: 'idempotency_key_reused',
+      session: 's',
+      address: '127.0.0.1',
+    },
   ]);
   expect(JSON.stringify(decisions)).not.toContain('secret');
 });

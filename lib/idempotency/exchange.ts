@@ -3,7 +3,7 @@ import { andThen, type Awaitable } from '../awaitable.js';
 import { sendProblem } from '../http/problem.js';
 import { isLocal } from '../registry/address.js';
 import type { Caller } from '../registry/caller.js';
-import { ANONYMOUS } from '../registry/credentials.js';
+import { ANONYMOUS, credentialOwner } from '../registry/credentials.js';
 import type { Claim } from './claim.js';
 import { reportRefusal, reportReplay } from './events.js';
 import { fingerprint } from './fingerprint.js';
@@ -29,7 +29,11 @@ export class Exchange {
     private readonly req: Request,
     private readonly res: Response,
   ) {
-    this.#caller = settings.core.callers.callerOf(req);
+    const { identityOf, callerOf } = settings.core.callers;
+    // Not `callerOf(req)`: the address is dear, and an event finds it only if someone listens.
+    const { principal, session, agent } = identityOf(req);
+    const owner = principal === undefined ? credentialOwner(req) : undefined;
+    this.#caller = callerOf({ principal, session, agent, owner });
   }
 
   serve(key: string, body: Body, next: NextFunction): Awaitable<void> {

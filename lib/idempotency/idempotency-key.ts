@@ -66,6 +66,7 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
 
   function idempotencyKeyMiddleware(req: Marked, res: Response, next: NextFunction): void {
     if (!methods.has(req.method) || req[taken]) return next();
+    useDictionaryMode(req, res);
     const inHeader = keyInHeader(req, header);
     const inspected = inspectBody(req, res, bodyField, inHeader !== undefined);
 
@@ -77,7 +78,6 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
         if (bodyField && body.state === 'unread') watchForHiddenKey(req, res);
         return next();
       }
-      useDictionaryMode(req, res);
       req[taken] = true;
       const exchange = new Exchange(settings, ledger, req, res);
       return typeof key === 'object' ? exchange.refuse(key) : exchange.serve(key, body, next);
