@@ -45,6 +45,18 @@ test('another body under a running key is refused without waiting', async () => 
   expect((await send({ body: { n: 2 } })).status).toBe(422);
 });
 
+test.each(['X-Test-Login', 'Authorization', 'X-Session-Id'])(
+  'a running write is not shared with a caller who has another %s',
+  async (header) => {
+    const { send, begin, run } = await guardedApp({
+      handler: (_req, res, number) => (number === 1 ? res.write('first') : res.send('second')),
+    });
+    begin({ headers: { [header]: 'ann' } });
+    await run(1);
+    expect((await send({ headers: { [header]: 'bob' } })).text).toBe('second');
+  },
+);
+
 test('at most 256 duplicates wait, and one that leaves frees its place', async () => {
   const { send, begin, run, arrived } = await manual({ waitMs: 60_000 });
   begin();
