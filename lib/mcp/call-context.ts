@@ -8,12 +8,15 @@ export interface CallContext {
   flood: FloodDecision | undefined;
 }
 
-/** Keyed by the object that each SDK passes from the transport to the handler untouched. */
-const contexts = new WeakMap<object, CallContext>();
+/** Where the context rides, on the object that each SDK passes from transport to handler. */
+export const CONTEXT = Symbol('sessionward.callContext');
 
-export function carryContext<Carrier extends object>(carrier: Carrier, context: CallContext) {
-  contexts.set(carrier, context);
-  return carrier;
+export interface Carrier {
+  readonly [CONTEXT]: CallContext;
+}
+
+export function uncharged(caller: Caller): CallContext {
+  return { caller, flood: undefined };
 }
 
 /**
@@ -27,9 +30,8 @@ export function carryContext<Carrier extends object>(carrier: Carrier, context: 
  * });
  */
 export function callContext(ctx: object): CallContext {
-  const { http, requestInfo } = (ctx ?? {}) as { http?: { req?: object }; requestInfo?: object };
-  const carrier = http?.req ?? requestInfo;
-  const context = carrier && contexts.get(carrier);
+  const { http, requestInfo } = (ctx ?? {}) as { http?: { req?: Carrier }; requestInfo?: Carrier };
+  const context = (http?.req ?? requestInfo)?.[CONTEXT];
   if (context) return context;
   throw new TypeError(
     'callContext: pass the last argument of a handler that mcpSessionRouter is serving.',

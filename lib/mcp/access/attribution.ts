@@ -2,7 +2,7 @@ import { andThen, type Awaitable } from '../../awaitable.js';
 import type { AnnouncedCall } from '../../registry/announced-calls.js';
 import type { Caller } from '../../registry/caller.js';
 import { idOf } from '../../registry/identity.js';
-import type { CallContext } from '../call-context.js';
+import { type CallContext, uncharged } from '../call-context.js';
 import type { McpSettings } from '../options.js';
 import type { Params, RpcRequest } from '../protocol/messages.js';
 import type { Visit } from './visit.js';
@@ -23,7 +23,7 @@ export function admitCall(
   { method, params }: RpcRequest,
   mcpSessionId?: string,
 ): Awaitable<Admission> {
-  if (method !== 'tools/call') return { context: { caller: visit.caller, flood: undefined } };
+  if (method !== 'tools/call') return { context: uncharged(visit.caller) };
   const meta = params?._meta;
   const callId = meta?.['claudecode/toolUseId'] ?? meta?.callId;
   const announcement =
@@ -34,7 +34,7 @@ export function admitCall(
     const caller = named
       ? { ...visit.caller, session: named.session, agent: named.agent }
       : visit.caller;
-    if (!flood) return { context: { caller, flood: undefined } };
+    if (!flood) return { context: uncharged(caller) };
     if (announced?.paid?.guard === flood.id) {
       return { context: { caller, flood: announced.paid.decision } };
     }

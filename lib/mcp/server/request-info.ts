@@ -1,7 +1,6 @@
 import type { Request as ExpressRequest } from 'express';
 import type { AuthInfo, Visit } from '../access/visit.js';
-import { type CallContext, carryContext } from '../call-context.js';
-import type { ConnectableServer } from './factory.js';
+import { type CallContext, type Carrier, CONTEXT, uncharged } from '../call-context.js';
 
 /** What a transport passes to an SDK beside each request. */
 export interface Extra {
@@ -15,15 +14,11 @@ export interface Extra {
   closeStandaloneSSEStream?: () => void;
 }
 
-export function isV2(server: ConnectableServer): boolean {
-  const { server: inner = server } = server as { server?: object };
-  return 'getNegotiatedProtocolVersion' in inner;
-}
-
-export function extraOf({ req, authInfo }: Visit, context: CallContext, v2: boolean): Extra {
-  return v2
-    ? { authInfo, request: carryContext(lazyWebRequest(req), context) }
-    : { authInfo, requestInfo: carryContext(new RequestInfo(req), context) };
+export function extraOf({ req, authInfo, caller }: Visit, context = uncharged(caller)): Extra {
+  const requestInfo = new RequestInfo(req, context);
+  // Building a Request costs more than the rest of a call, and few handlers look at it.
+  const request = new Proxy({ requestInfo }, BUILD_ON_FIRST_USE) as unknown as Request;
+  return { authInfo, requestInfo, request };
 }
 
 /** The request's URL and headers. The body has been read, so it is left out. */
@@ -36,40 +31,42 @@ export function webRequestOf(req: ExpressRequest, signal?: AbortSignal): Request
   return new Request(urlOf(req), { method: req.method, headers, signal });
 }
 
-class RequestInfo {
+class RequestInfo implements Carrier {
   readonly headers: ExpressRequest['headers'];
   readonly #req: ExpressRequest;
+  readonly #context: CallContext;
+  #webRequest: Request | undefined;
 
-  constructor(req: ExpressRequest) {
+  constructor(req: ExpressRequest, context: CallContext) {
     this.headers = req.headers;
     this.#req = req;
+    this.#context = context;
   }
 
   get url(): URL {
     return urlOf(this.#req);
   }
+
+  get webRequest(): Request {
+    return (this.#webRequest ??= webRequestOf(this.#req));
+  }
+
+  get [CONTEXT](): CallContext {
+    return this.#context;
+  }
 }
 
-interface Deferred {
-  req: ExpressRequest;
-  request: Request | undefined;
-}
-
-const ON_FIRST_USE: ProxyHandler<Deferred> = {
-  get(deferred, name) {
-    const request = (deferred.request ??= webRequestOf(deferred.req));
-    const value: unknown = Reflect.get(request, name);
-    return typeof value === 'function' && name !== 'constructor' ? value.bind(request) : value;
+const BUILD_ON_FIRST_USE: ProxyHandler<{ requestInfo: RequestInfo }> = {
+  get({ requestInfo }, name) {
+    if (name === CONTEXT) return requestInfo[CONTEXT];
+    const { webRequest } = requestInfo;
+    const value: unknown = Reflect.get(webRequest, name);
+    return typeof value === 'function' && name !== 'constructor' ? value.bind(webRequest) : value;
   },
   has: (_, name) => name in Request.prototype,
   ownKeys: () => [],
   getPrototypeOf: () => Request.prototype,
 };
-
-/** Building a Request costs more than the rest of a call, and few handlers look at it. */
-function lazyWebRequest(req: ExpressRequest): Request {
-  return new Proxy({ req, request: undefined }, ON_FIRST_USE) as unknown as Request;
-}
 
 function urlOf(req: ExpressRequest): URL {
   const path = req.originalUrl.replace(/^(?:https?:\/\/[^/]*)?\/?/i, '/');

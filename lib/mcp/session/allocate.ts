@@ -78,7 +78,8 @@ export function serverOf(
 ): Awaitable<LiveServer | Refusal> {
   const { starting, server } = session;
   if (starting) return starting;
-  if (server && !(server.outdated && server.transport.callCount === 0)) return server;
+  const replaceable = server?.outdated && session.visits === 1 && server.transport.callCount === 0;
+  if (server && !replaceable) return server;
   return rebuild(services, session, visit, session.bond);
 }
 
@@ -99,7 +100,10 @@ export function rebuild(
 
 async function replay(services: Services, session: Session, visit: Visit, bond: Bond | undefined) {
   const { settings, table, limitAllocation } = services;
-  const server = (await limitAllocation(visit)) ?? allocate(services, session, visit, bond);
+  const bondBefore = session.bond;
+  const refusal = await limitAllocation(visit);
+  if (refusal || session.bond !== bondBefore) return refusal ?? SESSION_CHANGED;
+  const server = allocate(services, session, visit, bond);
   if (server instanceof Refusal) return server;
 
   const resurrected = session.fields.unbuilt === undefined;

@@ -2,7 +2,7 @@ import type { Visit } from '../access/visit.js';
 import type { Outcome, Params, RpcNotification } from '../protocol/messages.js';
 import type { McpCloseReason } from '../server/factory.js';
 import type { Lease } from '../server/lease.js';
-import { type Extra, extraOf, isV2 } from '../server/request-info.js';
+import { extraOf } from '../server/request-info.js';
 import type { Transport } from '../server/transport.js';
 import { type SessionFields, subscriptionsOf } from './record.js';
 
@@ -12,7 +12,7 @@ const INITIALIZED: RpcNotification = { jsonrpc: '2.0', method: 'notifications/in
 export class LiveServer {
   readonly subscriptions = new Set<string>();
   level: string | undefined;
-  v2 = false;
+
   /** The app has announced a list change since this reusable server was built. */
   outdated = false;
   #initialized = false;
@@ -28,9 +28,8 @@ export class LiveServer {
   /** Builds the server and sends it the handshake. Rejects if the factory or `connect` throws. */
   async start(visit: Visit, hello: Params, resurrected: boolean): Promise<Outcome> {
     const server = await this.lease.build(visit, this.transport.sessionId, resurrected);
-    this.v2 = isV2(server);
     if (!this.lease.closed) await server.connect(this.transport as never);
-    return this.transport.ask('initialize', hello, this.#extraOf(visit));
+    return this.transport.ask('initialize', hello, extraOf(visit));
   }
 
   /** Passes on a notification. A rebuilt server has had `initialized` already. */
@@ -51,7 +50,7 @@ export class LiveServer {
     if (visit) this.#caughtUpWith = fields;
     const asked: Promise<Outcome>[] = [];
     const ask = (method: string, params: Params) =>
-      asked.push(this.transport.ask(method, params, visit ? this.#extraOf(visit) : {}));
+      asked.push(this.transport.ask(method, params, visit ? extraOf(visit) : {}));
 
     if (fields.level !== this.level) ask('logging/setLevel', { level: fields.level });
     this.level = fields.level;
@@ -74,9 +73,5 @@ export class LiveServer {
     // It rejects only if the server's own `onclose` throws, by when all else is done.
     this.transport.close().catch(() => {});
     return closing;
-  }
-
-  #extraOf(visit: Visit): Extra {
-    return extraOf(visit, { caller: visit.caller, flood: undefined }, this.v2);
   }
 }

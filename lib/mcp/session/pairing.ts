@@ -39,7 +39,9 @@ export async function checkPairing(
   session: Session,
   visit: Visit,
 ): Promise<Refusal | undefined> {
-  const { bond } = session;
+  const { bond, fields } = session;
+  // A request that strayed to another instance has made the record provisional.
+  if (bond && fields.until !== undefined) void services.table.edit(session, { remove: ['until'] });
   if (bond && !visit.mustPair) {
     return visit.caller.owner === bond.owner ? undefined : SESSION_NOT_FOUND;
   }

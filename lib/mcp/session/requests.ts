@@ -114,7 +114,7 @@ interface Exchange {
 
 function call(exchange: Exchange, request: RpcRequest, context: CallContext): void {
   const { services, session, visit, server, reply } = exchange;
-  const extra = extraOf(visit, context, server.v2);
+  const extra = extraOf(visit, context);
   if (session.primed) {
     extra.closeSSEStream = () => reply.stream()?.disconnect();
     extra.closeStandaloneSSEStream = () => session.streams.pause();

@@ -51,7 +51,8 @@ export class SessionTable {
       if (fields.until === undefined) return session;
       // Finding it gave the record a full lifetime, which a provisional one must not keep.
       this.expire(session);
-      return session.ended ? SESSION_NOT_FOUND : this.#confirm(session);
+      if (!session.ended) return this.#confirm(session);
+      return andThen(this.records.delete(session), () => SESSION_NOT_FOUND);
     });
   }
 
@@ -93,10 +94,12 @@ export class SessionTable {
     const { core, idleTtlMs } = this.settings;
     const now = core.now();
     if (session.provisional) {
-      if (now < (session.fields.until ?? Infinity)) return;
+      const { until } = session.fields;
+      // With no deadline, it has paired on another instance, or was paired here and is asleep.
+      if (until === undefined && session.server && !session.busy) this.sleep(session, 'replaced');
+      if (until === undefined || now < until) return;
       this.report(session, 'expired');
       this.end(session, 'expired');
-      void this.records.delete(session);
     } else if (session.server && !session.busy) {
       if (session.listening && session.subscribed) return this.use(session);
       if (now - session.usedAt < idleTtlMs || this.#awaitsListener(session)) return;

@@ -128,7 +128,7 @@ export async function serveWithPooled(
   }
 
   const reply = new Reply(res);
-  const extra = extraOf(visit, context, true);
+  const extra = extraOf(visit, context);
   extra.classification = CLASSIFICATION;
   const cancel = () => transport.cancel(request.id, 'The client closed the connection.');
   res.on('close', cancel);

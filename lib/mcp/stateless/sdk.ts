@@ -59,6 +59,11 @@ export class SdkHandlers {
   }
 }
 
+export function isV2(server: ConnectableServer): boolean {
+  const { server: inner = server } = server as { server?: object };
+  return 'getNegotiatedProtocolVersion' in inner;
+}
+
 async function load(server: ConnectableServer): Promise<SdkCopy | undefined> {
   for (const loader of LOADERS) {
     const copy = (await loader().catch(() => undefined)) as SdkCopy | undefined;

@@ -2,7 +2,7 @@ import type { ServerResponse } from 'node:http';
 import { admitCall } from '../access/attribution.js';
 import type { Visit } from '../access/visit.js';
 import { isCacheable } from '../answer-cache.js';
-import { type CallContext, carryContext } from '../call-context.js';
+import { type CallContext, CONTEXT, uncharged } from '../call-context.js';
 import { reportFault } from '../faults.js';
 import {
   isRequest,
@@ -23,21 +23,31 @@ import { Reply } from '../protocol/reply.js';
 import { versionHeader } from '../protocol/versions.js';
 import { Recency } from '../recency.js';
 import { Lease } from '../server/lease.js';
-import { isV2, webRequestOf } from '../server/request-info.js';
+import { webRequestOf } from '../server/request-info.js';
 import type { Services } from '../services.js';
 import { STREAMS_PER_SLOT } from '../session/table.js';
 import { forward } from './forward.js';
 import { type PooledServer, ServerPool, type StatelessServer } from './pool.js';
 import { needsSdk, poolKeyOf, prepare, serveWithPooled } from './reuse.js';
-import { SdkHandlers } from './sdk.js';
+import { isV2, SdkHandlers } from './sdk.js';
 
 const MIN_RUNNING = 1024;
+
+const SDK_MISMATCH =
+  'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
+  'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
+
+interface Listener {
+  res: ServerResponse;
+  /** Held because its signal, which tells the SDK of an abort, is collected along with it. */
+  request: Request;
+}
 
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
 export class StatelessEra {
   readonly sdk = new SdkHandlers();
   readonly pool: ServerPool;
-  readonly #listeners = new Recency<ServerResponse>();
+  readonly #listeners = new Recency<Listener>();
   #running = 0;
 
   constructor(private readonly services: Services) {
@@ -48,7 +58,7 @@ export class StatelessEra {
     const { settings, cache } = this.services;
     // Pairing needs a session.
     if (visit.mustPair) return unsupportedVersion(versionHeader(visit.req));
-    if (!isRequest(message)) return this.#serveAlone(visit, message, bare(visit));
+    if (!isRequest(message)) return this.#serveAlone(visit, message, uncharged(visit.caller));
 
     const key = cache && poolKeyOf(visit, message);
     const cached = key && isCacheable(message) ? cache.get(message.method + key) : undefined;
@@ -132,12 +142,12 @@ export class StatelessEra {
     const reply = new Reply(res);
     reply.wait();
 
-    const request = carryContext(webRequestOf(req, abort.signal), context);
+    const request = Object.assign(webRequestOf(req, abort.signal), { [CONTEXT]: context });
     const response = await built.fetch(request, message, authInfo);
     const forwarding = forward(response, reply, res, id).catch(() => void res.destroy());
     if (method === 'subscriptions/listen') {
       // The stream holds no server, so it counts with the streams and not with the requests.
-      this.#addListener(res, request);
+      this.#addListener({ res, request });
     } else {
       await forwarding;
       res.off('close', cancel);
@@ -146,22 +156,17 @@ export class StatelessEra {
     return undefined;
   }
 
-  #addListener(res: ServerResponse, request: Request): void {
-    if (res.destroyed) return;
+  #addListener(listener: Listener): void {
+    if (listener.res.destroyed) return;
     const listeners = this.#listeners;
-    listeners.use(res);
-    // The SDK hears of an abort through the request's signal, which lasts as long as the request.
-    res.on('close', () => request.signal.aborted && listeners.delete(res));
+    listeners.use(listener);
+    listener.res.on('close', () => listeners.delete(listener));
     if (listeners.size <= STREAMS_PER_SLOT * this.services.settings.maxSessions) return;
     const oldest = listeners.oldest()!;
     listeners.delete(oldest);
-    oldest.destroy();
+    oldest.res.destroy();
   }
 }
-
-const SDK_MISMATCH =
-  'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
-  'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
 
 function answer({ res }: Visit, json: string): undefined {
   new Reply(res).answer(json);
@@ -169,8 +174,4 @@ function answer({ res }: Visit, json: string): undefined {
 
 function isPooled(built: StatelessServer): built is PooledServer {
   return 'transport' in built;
-}
-
-function bare({ caller }: Visit): CallContext {
-  return { caller, flood: undefined };
 }
