@@ -1,0 +1,167 @@
+import { expect, test } from '@jest/globals';
+import { McpServer } from '@modelcontextprotocol/server';
+import { memoryStore } from 'sessionward';
+import { connect } from './support/clients.js';
+import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
+import { initialize, open, refusalOf, toolCall } from './support/wire.js';
+
+const LIFETIME = 30 * MINUTE;
+const MUST_PAIR = /call connect_session/;
+const setUpPairing = (options) => setUp({ verifyToken, pairing: true, ...options });
+const toolNames = async (session) =>
+  (await session.ask('tools/list')).result.tools.map(({ name }) => name);
+
+test.each([
+  ['v1', {}],
+  ['v2', {}],
+  ['v2', { reusable: true }],
+  ['v2', { resurrectTtlMs: 0 }],
+])('a %s session pairs, and unpairs, with %j', async (sdk, options) => {
+  const { url, router, built } = await setUpPairing({ sdk, ...options });
+  const session = await open(url);
+  const stream = await session.listen();
+  expect(await toolNames(session)).toEqual(
+    expect.arrayContaining(['connect_session', 'disconnect_session', 'echo']),
+  );
+  expect((await session.ask('tools/call', { name: 'echo' })).result.isError).toBe(true);
+  expect((await session.ask('resources/read', { uri: 'notes://today' })).error.message).toMatch(
+    MUST_PAIR,
+  );
+
+  expect(await session.pair(' Bearer ann\n')).toMatch(/^Connected/);
+  expect((await stream.next()).method).toBe('notifications/tools/list_changed');
+  expect(await session.whoami()).toMatchObject({ caller: { principal: 'ann' }, token: 'ann' });
+  expect(built).toMatchObject([
+    { caller: { principal: undefined }, closed: ['replaced'] },
+    { caller: { principal: 'ann' }, sessionId: session.id },
+  ]);
+  expect([router.hasBoundToken(session.id), router.liveSessionCount()]).toEqual([true, 1]);
+
+  await session.call('disconnect_session');
+  expect(router.hasBoundToken(session.id)).toBe(false);
+  expect(await session.call('echo')).toMatch(MUST_PAIR);
+  expect(await toolNames(session)).toContain('connect_session');
+  expect(built.at(-1).caller.principal === 'ann' && built.at(-1).closed.length === 0).toBe(false);
+});
+
+test('a negotiating client falls back to a session, in which it can pair', async () => {
+  const pairing = { description: 'See the pairing page.' };
+  const server = () => new McpServer({ name: 'empty', version: '1' });
+  const { url } = await setUpPairing({ pairing, server });
+  const { client, transport } = await connect('negotiating', url);
+  expect(transport.sessionId).toBeDefined();
+  expect(client.getServerCapabilities().tools).toEqual({ listChanged: true });
+  expect((await client.listTools()).tools[0]).toMatchObject({
+    name: 'connect_session',
+    ...pairing,
+  });
+});
+
+test('a bearer that is presented must verify, and needs no pairing', async () => {
+  const { url } = await setUpPairing();
+  expect((await initialize(url, bearer('bad'))).status).toBe(401);
+  expect(await (await open(url)).at(url, bearer('bad')).status()).toBe(401);
+  expect(await toolNames(await open(url, bearer('ann')))).not.toContain('connect_session');
+});
+
+test("a paired session is unknown to another principal's bearer", async () => {
+  const { url } = await setUpPairing();
+  const session = await open(url);
+  await session.pair('ann');
+  expect(await session.at(url, bearer('bob')).status()).toBe(404);
+  expect((await session.at(url, bearer('ann:own')).whoami()).token).toBe('ann:own');
+});
+
+test('a bound token is checked as it is used, scopes and all', async () => {
+  let grant = { principal: 'ann', scopes: [] };
+  const { url, router } = await setUpPairing({ verifyToken: () => grant });
+  const session = await open(url);
+  await session.pair('token');
+  expect((await session.send(toolCall('admin'))).status).toBe(403);
+  grant = { principal: 'ann', scopes: ['admin'] };
+  expect(await session.call('admin')).toBe('done');
+  grant = null;
+  expect(await session.call('admin')).toMatch(MUST_PAIR);
+  expect(router.hasBoundToken(session.id)).toBe(false);
+});
+
+test('failed guesses are limited, even at once or across a rebuild', async () => {
+  const checked = [];
+  const counting = (token) => checked.push(token) && verifyToken(token);
+  const { url } = await setUpPairing({ verifyToken: counting, maxUnauthenticatedSessions: 1 });
+  const session = await open(url);
+  await Promise.all(Array.from({ length: 12 }, () => session.pair('bad')));
+  expect(checked).toHaveLength(5);
+  await open(url);
+  expect(await session.pair('ann')).toMatch(/Too many wrong tokens/);
+});
+
+test('provisional sessions evict only one another', async () => {
+  const { url, router } = await setUpPairing({ maxSessions: 3, maxUnauthenticatedSessions: 2 });
+  const sessions = [await open(url, bearer('team')), await open(url), await open(url)];
+  await sessions[1].ask('ping');
+  sessions.push(await open(url));
+  expect(sessions.map(({ id }) => router.hasLiveSession(id))).toEqual([true, true, false, true]);
+
+  await open(url, bearer('ann'));
+  await open(url, bearer('bob'));
+  await open(url, bearer('cy'));
+  expect(await refusalOf(initialize(url))).toEqual([503, 'session_limit_reached']);
+});
+
+test('neither traffic nor a rebuild extends the time to pair, and idleness does not end it', async () => {
+  const context = await setUpPairing({ idleTtlMs: MINUTE, maxUnauthenticatedSessions: 1 });
+  const { url, router, clock, built } = context;
+  const [dropped, session] = [await open(url), await open(url)];
+  clock.advance(LIFETIME - 1);
+  expect(router.hasLiveSession(session.id)).toBe(true);
+  for (const each of [dropped, session]) expect(await toolNames(each)).toContain('echo');
+  clock.advance(1);
+  expect([await dropped.status(), await session.status()]).toEqual([404, 404]);
+  expect(built.at(-1).closed).toEqual(['expired']);
+});
+
+test('a dropped paired session comes back provisional, with a fresh lifetime', async () => {
+  const store = memoryStore();
+  const { url, router, clock, built } = await setUpPairing({ store, idleTtlMs: 60 * MINUTE });
+  const session = await open(url);
+  await session.pair('ann:s3cret');
+  clock.advance(59 * MINUTE);
+  expect(await session.call('echo', 'paired')).toBe('paired');
+  const records = await store.records('mcp-1').list(undefined, 10, clock.now);
+  expect([records.length, JSON.stringify(records).includes('s3cret')]).toEqual([1, false]);
+
+  clock.advance(120 * MINUTE);
+  expect(router.hasBoundToken(session.id)).toBe(false);
+  const raised = session.at(url, bearer('ann'));
+  expect(await toolNames(raised)).toContain('connect_session');
+  expect(built.at(-1).caller).toMatchObject({ principal: undefined, owner: 'anonymous' });
+  clock.advance(LIFETIME - 1);
+  expect(await raised.call('echo')).toMatch(MUST_PAIR);
+  clock.advance(1);
+  expect(await session.status()).toBe(404);
+});
+
+test("pairing counts against the principal's limit, and a paired session is not evicted idle", async () => {
+  const { url, router, clock } = await setUpPairing({ maxSessions: 2, maxSessionsPerIdentity: 1 });
+  const [direct, paired] = [await open(url, bearer('ann')), await open(url)];
+  await paired.pair('ann');
+  expect(router.hasLiveSession(direct.id)).toBe(false);
+
+  const bob = await open(url, bearer('bob'));
+  clock.advance(10 * MINUTE);
+  await open(url, bearer('cy'));
+  expect([router.hasBoundToken(paired.id), router.hasLiveSession(bob.id)]).toEqual([true, false]);
+});
+
+test('a pairing that finds no slot leaves the session as it was', async () => {
+  const { url, router, next } = await setUpPairing({ maxSessionsPerIdentity: 1 });
+  const [busy, session] = [await open(url, bearer('ann')), await open(url)];
+  const answer = busy.call('hold');
+  const held = await next('held');
+  expect(await session.pair('ann')).toMatch(/maxSessionsPerIdentity/);
+  expect([router.hasBoundToken(session.id), router.liveSessionCount()]).toEqual([false, 2]);
+  held.finish('');
+  await answer;
+  expect(await session.pair('ann')).toMatch(/^Connected/);
+});

@@ -1,0 +1,116 @@
+import { expect, test } from '@jest/globals';
+import { z } from 'zod';
+import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
+import { buildServer, text } from './support/servers.js';
+import { HELLO, open, rpc, stateless, textOf, toolCall } from './support/wire.js';
+
+const setUpReusable = (options) => setUp({ reusable: true, ...options });
+const namesOf = ({ result }) => result.tools.map(({ name }) => name);
+const statelessList = async (url) =>
+  namesOf(await (await stateless(url, rpc('tools/list'))).json());
+
+test.each(['v1', 'v2'])('a second %s session has no server until a call needs one', async (sdk) => {
+  const { url, built, router, codes, clock } = await setUpReusable({ sdk });
+  const first = await open(url);
+  const list = await first.ask('tools/list');
+
+  const second = await open(url);
+  expect(second.handshake).toEqual(first.handshake);
+  expect(await second.ask('tools/list')).toEqual(list);
+  expect((await second.ask('ping')).result).toEqual({});
+  expect([built.length, router.liveSessionCount()]).toEqual([1, 1]);
+
+  expect((await second.whoami()).capabilities).toEqual(HELLO.capabilities);
+  expect([built[1].resurrected, codes('rebuild')]).toEqual([false, []]);
+  clock.advance(30 * MINUTE);
+  await second.call('echo');
+  expect(built[2].resurrected).toBe(true);
+});
+
+test('nothing is shared between owners, scopes, mount paths or clients', async () => {
+  const mount = (app, router) => app.use('/:team', router);
+  const { origin, built } = await setUpReusable({ verifyToken, mount });
+  const audiences = [
+    ['red', 'ann', 'one'],
+    ['red', 'bob', 'one'],
+    ['red', 'ann:admin', 'one'],
+    ['blue', 'ann', 'one'],
+    ['red', 'ann', 'two'],
+  ];
+  for (const [team, token, client] of [...audiences, ...audiences]) {
+    const [url, headers] = [`${origin}/${team}`, bearer(token)];
+    const hello = { ...HELLO, clientInfo: { name: client, version: '1' } };
+    await (await open(url, headers, hello)).ask('tools/list');
+    const seen = JSON.parse(await textOf(stateless(url, toolCall('whoami'), { headers, client })));
+    expect(seen).toMatchObject({ token, client });
+  }
+  expect(built).toHaveLength(2 * audiences.length);
+});
+
+test('a pooled server is lent to one request at a time', async () => {
+  const { url, built, next } = await setUpReusable();
+  await stateless(url, toolCall('echo'));
+  const slow = textOf(stateless(url, toolCall('hold')));
+  const held = await next('held');
+  expect(built).toHaveLength(1);
+  expect(await textOf(stateless(url, toolCall('echo', 'fast')))).toBe('fast');
+  expect(built).toHaveLength(2);
+  held.finish('slow');
+  expect(await slow).toBe('slow');
+});
+
+test('the pool is bounded, and empties when idle', async () => {
+  const { url, built, clock, next } = await setUpReusable({ maxSessions: 2 });
+  for (const client of ['a', 'b', 'c']) await stateless(url, toolCall('echo'), { client });
+  expect(built.map(({ closed }) => closed)).toEqual([['evicted'], [], []]);
+  clock.advance(30 * MINUTE);
+  expect(await next('closed')).toBe('idle');
+});
+
+test('notify clears the lists of both eras, and replaces live servers', async () => {
+  const extras = [];
+  const server = () => {
+    const mcp = buildServer('v2');
+    for (const name of extras) mcp.registerTool(name, {}, () => text(name));
+    return mcp;
+  };
+  const { url, router } = await setUpReusable({ server });
+  const session = await open(url);
+  const lists = async () => [namesOf(await session.ask('tools/list')), await statelessList(url)];
+  await lists();
+  extras.push('fresh');
+  for (const names of await lists()) expect(names).not.toContain('fresh');
+  await router.notify.toolsChanged();
+  for (const names of await lists()) expect(names).toContain('fresh');
+  expect(await session.call('fresh')).toBe('fresh');
+});
+
+test("a server's own list change clears the cache, and stays its own", async () => {
+  const { url, built } = await setUpReusable();
+  const [changed, other] = [await open(url), await open(url)];
+  await changed.ask('tools/list');
+  await changed.call('grow', 'extra');
+  expect(namesOf(await other.ask('tools/list'))).not.toContain('extra');
+  expect(namesOf(await changed.ask('tools/list'))).toContain('extra');
+  expect(namesOf(await other.ask('tools/list'))).not.toContain('extra');
+
+  await stateless(url, toolCall('grow', 'extra'));
+  expect(built.at(-1).closed).toEqual(['replaced']);
+  expect(await statelessList(url)).not.toContain('extra');
+});
+
+test("a pooled server still has a tool's Mcp-Param headers checked", async () => {
+  const inputSchema = z.object({ value: z.string().meta({ 'x-mcp-header': 'Region' }) });
+  const server = () => {
+    const mcp = buildServer('v2');
+    mcp.registerTool('route', { inputSchema }, ({ value }) => text(value));
+    return mcp;
+  };
+  const { url } = await setUpReusable({ server });
+  const send = async (region) => {
+    await stateless(url, toolCall('echo'));
+    return stateless(url, toolCall('route', 'eu'), { headers: { 'Mcp-Param-Region': region } });
+  };
+  expect(await textOf(send('eu'))).toBe('eu');
+  expect((await send('us')).status).toBe(400);
+});

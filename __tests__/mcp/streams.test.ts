@@ -1,0 +1,250 @@
+import { describe, expect, test } from '@jest/globals';
+import compression from 'compression';
+import { setUp } from './support/router.js';
+import {
+  eventsOf,
+  HELLO,
+  notification,
+  open,
+  refusalOf,
+  rpc,
+  textOf,
+  toolCall,
+} from './support/wire.js';
+
+const progress = (step, message) => ({
+  method: 'notifications/progress',
+  params: { progressToken: 'p', progress: step, message },
+});
+const log = (data, level = 'error') => ({ level, data });
+const cancel = (requestId) => notification('notifications/cancelled', { requestId });
+
+/** Starts a call, and has it send one progress notification so that it becomes a stream. */
+async function streamingCall(session, next) {
+  const response = session.send(toolCall('hold', '', { progressToken: 'p' }));
+  const held = await next('held');
+  await held.notify(progress(1));
+  const stream = eventsOf(await response);
+  expect(await stream.next()).toMatchObject({ params: { progress: 1 } });
+  return { held, stream };
+}
+
+describe.each(['v1', 'v2'])('with a %s server', (sdk) => {
+  test('answers in JSON, and streams from the first related message', async () => {
+    const mount = (app, router) => app.use('/mcp', compression({ threshold: 0 }), router);
+    const { url, next } = await setUp({ sdk, mount });
+    const session = await open(url);
+    const plain = await session.send(toolCall('echo'));
+    expect(plain.headers.get('content-type')).toBe('application/json');
+
+    const { held, stream } = await streamingCall(session, next);
+    expect(stream.response.headers.get('x-accel-buffering')).toBe('no');
+    held.finish('done');
+    expect(await stream.rest()).toMatchObject([{ id: 1, result: { content: [{ text: 'done' }] } }]);
+  });
+
+  test('concurrent POSTs with one id each get their own answer', async () => {
+    const { url, next } = await setUp({ sdk });
+    const session = await open(url);
+    const slow = session.send(toolCall('hold', '', undefined, 0));
+    const held = await next('held');
+    expect(await textOf(session.send(toolCall('echo', 'fast', undefined, 0)))).toBe('fast');
+    held.finish('slow');
+    expect(await textOf(slow)).toBe('slow');
+  });
+
+  test('a cancel aborts the handler and ends its POST', async () => {
+    const { url, next } = await setUp({ sdk });
+    const session = await open(url);
+    const response = session.send(toolCall('hold', '', undefined, 0));
+    const { signal } = await next('held');
+    await session.send(cancel('another'));
+    expect(signal.aborted).toBe(false);
+    await session.send(cancel(0));
+    expect(await eventsOf(await response).rest()).toEqual([]);
+    expect(signal.aborted).toBe(true);
+  });
+
+  test('a dropped call goes on, and resumes from Last-Event-ID', async () => {
+    const { url, next } = await setUp({ sdk });
+    const session = await open(url);
+    const { held, stream } = await streamingCall(session, next);
+    await stream.drop();
+    await held.notify(progress(2));
+    held.finish('done');
+
+    const resumed = await session.listen(stream.lastEventId);
+    expect(await resumed.rest()).toMatchObject([{ params: { progress: 2 } }, { id: 1 }]);
+    expect(held.signal.aborted).toBe(false);
+    expect((await session.get({ 'Last-Event-ID': resumed.lastEventId })).status).toBe(204);
+  });
+
+  test('answers a batch as one', async () => {
+    const { url } = await setUp({ sdk });
+    const session = await open(url, {}, { ...HELLO, protocolVersion: '2025-03-26' });
+    const batch = [toolCall('echo', 'a', undefined, 'a'), notification('x'), rpc('ping', {}, 'b')];
+    const answers = await (await session.send(batch)).json();
+    expect(answers).toHaveLength(2);
+    expect(answers).toContainEqual({ jsonrpc: '2.0', id: 'b', result: {} });
+    expect((await session.send([notification('x')])).status).toBe(202);
+    expect((await session.send([rpc('initialize', HELLO)])).status).toBe(400);
+  });
+});
+
+test('a call that runs long becomes a stream by itself', async () => {
+  const { url, next } = await setUp();
+  const held = next('held');
+  const response = await (await open(url)).send(toolCall('hold'));
+  expect(response.headers.get('content-type')).toBe('text/event-stream');
+  (await held).finish('late');
+  expect(await eventsOf(response).rest()).toMatchObject([{ id: 1 }]);
+});
+
+test('a batch that turns into a stream loses none of its large answers', async () => {
+  const { url, events } = await setUp();
+  events.on(
+    'held',
+    ({ notify, finish }) => void notify(progress(1)).then(() => finish('x'.repeat(3e6))),
+  );
+  const batch = [1, 2, 3, 4].map((id) => toolCall('hold', '', { progressToken: 'p' }, id));
+  const messages = await eventsOf(
+    await (await open(url)).send([rpc('ping', {}, 5), ...batch]),
+  ).rest();
+  expect(messages.flatMap(({ id }) => id ?? []).sort((a, b) => a - b)).toEqual([1, 2, 3, 4, 5]);
+});
+
+test('a handler that awaits its notifications is held back by a client that reads nothing', async () => {
+  const { url, next } = await setUp();
+  const session = await open(url);
+  const { held, stream } = await streamingCall(session, next);
+  let sent = 0;
+  const sending = (async () => {
+    for (; sent < 400; sent += 1) await held.notify(progress(sent, 'x'.repeat(100_000)));
+    held.finish('done');
+  })();
+  await session.call('echo');
+  expect(sent).toBeLessThan(400);
+  expect(await stream.rest()).toHaveLength(401);
+  await sending;
+});
+
+test('a cancel that overtakes its call keeps it from running', async () => {
+  let release;
+  const before = ({ resurrected }) =>
+    resurrected && new Promise((resolve) => events.emit('building', (release = resolve)));
+  const { url, clock, events, next } = await setUp({ before, idleTtlMs: 5000 });
+  const session = await open(url);
+  clock.advance(5000);
+  const response = session.send(toolCall('hold'));
+  await next('building');
+  await session.send(cancel(1));
+  release();
+  expect(await eventsOf(await response).rest()).toEqual([]);
+});
+
+test("a call's stream cannot be resumed from another session", async () => {
+  const { url, next } = await setUp();
+  const [own, other] = [await open(url), await open(url)];
+  const { stream } = await streamingCall(own, next);
+  const response = other.get({ 'Last-Event-ID': stream.lastEventId });
+  expect(await refusalOf(response)).toEqual([400, 'stream_not_found']);
+});
+
+test("a session keeps only its latest calls' streams", async () => {
+  const { url, next } = await setUp();
+  const session = await open(url);
+  const statuses = [];
+  const ids = [];
+  for (let round = 0; round < 2; round += 1) {
+    const { held, stream } = await streamingCall(session, next);
+    ids.push(stream.lastEventId);
+    held.finish('x'.repeat(3e6));
+    await stream.rest();
+  }
+  for (const id of ids) statuses.push((await session.get({ 'Last-Event-ID': id })).status);
+  expect(statuses).toEqual([400, 200]);
+});
+
+test('a new GET replaces the old one, and resumes only from its own events', async () => {
+  const { url, built } = await setUp();
+  const session = await open(url);
+  const say = (data) => built[0].server.sendLoggingMessage(log(data));
+  await say('before any GET');
+  const first = await session.listen();
+  expect((await first.next()).params.data).toBe('before any GET');
+  const seen = first.lastEventId;
+  await say('one');
+
+  const second = await session.listen();
+  expect(await first.rest()).toHaveLength(1);
+  await say('two');
+  expect((await second.next()).params.data).toBe('two');
+
+  const third = await session.listen(seen);
+  await session.delete();
+  expect((await third.rest()).map(({ params }) => params.data)).toEqual(['one', 'two']);
+});
+
+test('a client of an earlier version gets no empty event', async () => {
+  const { url } = await setUp();
+  const bodies = [];
+  for (const protocolVersion of ['2025-06-18', '2025-11-25']) {
+    const session = await open(url, {}, { ...HELLO, protocolVersion });
+    const response = await session.get();
+    await session.delete();
+    bodies.push((await response.text()).includes('data:'));
+  }
+  expect(bodies).toEqual([false, true]);
+});
+
+test('honours a client that accepts only JSON, or only a stream', async () => {
+  const { url, events } = await setUp();
+  events.on('held', ({ notify, finish }) => void notify(progress(1)).then(() => finish('done')));
+  const session = await open(url);
+  expect(await session.at(url, { Accept: 'application/json' }).call('hold')).toBe('done');
+  const streamed = await session.at(url, { Accept: 'text/event-stream' }).send(rpc('ping'));
+  expect(await eventsOf(streamed).rest()).toEqual([{ jsonrpc: '2.0', id: 1, result: {} }]);
+});
+
+test("a late answer to an earlier server's request reaches no later one", async () => {
+  const { url, built, clock } = await setUp({ idleTtlMs: 5000 });
+  const session = await open(url);
+  const stream = await session.listen();
+  const abandoned = built[0].server.server.ping().catch(() => 'closed');
+  const stale = await stream.next();
+  clock.advance(5000);
+
+  const answer = session.call('ask', 'who');
+  const fresh = await stream.next();
+  for (const [{ id }, name] of [
+    [stale, 'stale'],
+    [fresh, 'fresh'],
+  ]) {
+    await session.send({ jsonrpc: '2.0', id, result: { action: 'accept', content: { name } } });
+  }
+  expect(await answer).toBe('fresh');
+  expect(await abandoned).toBe('closed');
+});
+
+test("a server's cancel names its request as the client saw it", async () => {
+  const { url, built } = await setUp();
+  const stream = await (await open(url)).listen();
+  const abort = new AbortController();
+  const asking = built[0].server.server.request({ method: 'ping' }, { signal: abort.signal });
+  const { id } = await stream.next();
+  abort.abort();
+  await expect(asking).rejects.toBeDefined();
+  expect(await stream.next()).toMatchObject(cancel(id));
+});
+
+test('refuses a call past the number that a session may run', async () => {
+  const { url, events } = await setUp();
+  const session = await open(url);
+  let running = 0;
+  const full = new Promise((resolve) => events.on('held', () => ++running === 256 && resolve()));
+  for (const size of [100, 100, 56]) {
+    void session.send(Array.from({ length: size }, () => toolCall('hold'))).catch(() => {});
+  }
+  await full;
+  expect(await refusalOf(session.send(rpc('ping')))).toEqual([429, 'too_many_calls']);
+});
