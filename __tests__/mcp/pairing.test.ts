@@ -165,3 +165,28 @@ test('a pairing that finds no slot leaves the session as it was', async () => {
   await answer;
   expect(await session.pair('ann')).toMatch(/^Connected/);
 });
+
+test("a paired session's cached list is not that of a session with a bearer", async () => {
+  const { url } = await setUpPairing({ reusable: true });
+  const [paired, direct] = [await open(url), await open(url, bearer('ann'))];
+  await paired.pair('ann');
+  expect(await toolNames(paired)).toContain('disconnect_session');
+  expect(await toolNames(direct)).not.toContain('disconnect_session');
+});
+
+test('subscriptions rest while a session is unpaired', async () => {
+  const { url, router, built } = await setUpPairing();
+  const uri = 'notes://today';
+  const session = await open(url);
+  const stream = await session.listen();
+  await session.pair('ann');
+  await session.ask('resources/subscribe', { uri });
+  await session.call('disconnect_session');
+  await session.ask('tools/list');
+  await router.notify.resourceUpdated(uri);
+  await session.pair('ann');
+  await session.delete();
+
+  expect(built.slice(2).map(({ server }) => server.subscriptions.size)).toEqual([0, 1]);
+  expect((await stream.rest()).filter(({ params }) => params?.uri)).toEqual([]);
+});

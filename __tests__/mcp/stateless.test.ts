@@ -128,3 +128,19 @@ test('a server of an SDK copy that cannot be loaded falls back to sessions, with
   expect(warnings).toEqual(['mcp_sdk_mismatch']);
   expect((await (await open(url)).whoami()).client).toBe('wire');
 });
+
+test("one principal's running requests are bounded, and leave room for another's", async () => {
+  const { url, events } = await setUp();
+  const held = [];
+  const full = new Promise((resolve) =>
+    events.on('held', (call) => held.push(call) === 256 && resolve()),
+  );
+  const call = (tool, user) => stateless(url, toolCall(tool), { headers: login(user) });
+  const running = Array.from({ length: 256 }, async () => (await call('hold', 'ann')).text());
+  await full;
+  expect(await refusalOf(call('echo', 'ann'))).toEqual([503, 'request_limit_reached']);
+  expect((await call('echo', 'bob')).status).toBe(200);
+  for (const { finish } of held) finish('');
+  await Promise.all(running);
+  expect((await call('echo', 'ann')).status).toBe(200);
+});

@@ -32,8 +32,9 @@ export function announceToSessions({ table }: Services, change: Change): void {
     change.kind === 'resource'
       ? notificationJson('notifications/resources/updated', { uri: change.uri })
       : notificationJson(`notifications/${change.kind}/list_changed`);
-  for (const { streamsIfAny: streams, fields } of table.held.values()) {
-    if (change.kind === 'resource' && !fields[subscriptionField(change.uri)]) continue;
+  for (const { streamsIfAny: streams, fields, provisional } of table.held.values()) {
+    if (change.kind === 'resource' && (provisional || !fields[subscriptionField(change.uri)]))
+      continue;
     if (streams?.hasListened) void streams.send(json);
   }
 }

@@ -75,7 +75,8 @@ export async function initialize(
 }
 
 export function cacheKeyOf(session: Session, visit: Visit, method: string): string {
-  return `${method} ${audienceOf(visit)} ${session.fields.hello}`;
+  const { pairs = 0, hello } = session.fields;
+  return `${method} ${pairs} ${audienceOf(visit)} ${hello}`;
 }
 
 /** A session that starts this way is only a record, until a call needs a server. */

@@ -54,7 +54,8 @@ export class LiveServer {
 
     if (fields.level !== this.level) ask('logging/setLevel', { level: fields.level });
     this.level = fields.level;
-    const wanted = new Set(subscriptionsOf(fields));
+    // What a session subscribed to while it was paired waits until it pairs again.
+    const wanted = new Set(visit?.mustPair ? [] : subscriptionsOf(fields));
     for (const uri of this.subscriptions) {
       if (wanted.has(uri)) continue;
       this.subscriptions.delete(uri);

@@ -12,13 +12,7 @@ import {
   type RpcRequest,
   toolError,
 } from '../protocol/messages.js';
-import {
-  Refusal,
-  SERVER_FAILED,
-  SHUTTING_DOWN,
-  unavailable,
-  unsupportedVersion,
-} from '../protocol/refusals.js';
+import { Refusal, SERVER_FAILED, SHUTTING_DOWN, unsupportedVersion } from '../protocol/refusals.js';
 import { Reply } from '../protocol/reply.js';
 import { versionHeader } from '../protocol/versions.js';
 import { Recency } from '../recency.js';
@@ -29,9 +23,8 @@ import { STREAMS_PER_SLOT } from '../session/table.js';
 import { forward } from './forward.js';
 import { type PooledServer, ServerPool, type StatelessServer } from './pool.js';
 import { needsSdk, poolKeyOf, prepare, serveWithPooled } from './reuse.js';
+import { RunningRequests } from './running.js';
 import { isV2, SdkHandlers } from './sdk.js';
-
-const MIN_RUNNING = 1024;
 
 const SDK_MISMATCH =
   'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
@@ -48,10 +41,11 @@ export class StatelessEra {
   readonly sdk = new SdkHandlers();
   readonly pool: ServerPool;
   readonly #listeners = new Recency<Listener>();
-  #running = 0;
+  readonly #running: RunningRequests;
 
   constructor(private readonly services: Services) {
     this.pool = new ServerPool(services.settings);
+    this.#running = new RunningRequests(services.settings.maxSessions);
   }
 
   async serve(visit: Visit, message: Message): Promise<Refusal | undefined> {
@@ -75,14 +69,11 @@ export class StatelessEra {
   /** Bounds the requests that hold a server, and sees that no failure leaves one open. */
   async #serveAlone(visit: Visit, message: Message, context: CallContext, key?: string) {
     const { settings, leases } = this.services;
-    const limit = Math.max(MIN_RUNNING, 4 * settings.maxSessions);
-    if (this.#running >= limit) {
-      const problem = `${limit} stateless requests are running, the most that maxSessions allows.`;
-      return unavailable('request_limit_reached', problem);
-    }
+    const { principal } = visit.caller;
+    const refusal = this.#running.enter(principal);
+    if (refusal) return refusal;
     const pooled = key === undefined ? undefined : this.pool.take(key);
     const lease = pooled?.lease ?? new Lease(settings, leases);
-    this.#running += 1;
     try {
       const built = pooled ?? (await this.#build(lease, visit, message, key));
       if (built instanceof Refusal) return built;
@@ -101,7 +92,7 @@ export class StatelessEra {
       void lease.close('failed');
       return SERVER_FAILED;
     } finally {
-      this.#running -= 1;
+      this.#running.leave(principal);
     }
   }
 
