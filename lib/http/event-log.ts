@@ -74,11 +74,16 @@ export class EventLog {
     const frame = `id: ${this.eventId(this.#last)}\nevent: ${event}\ndata: ${json}\n\n`;
     this.#frames.set(this.#last, frame);
     this.#bytes += sizeOf(frame);
-    while (this.#bytes > this.#options.maxBytes && this.#first < this.#last) {
+    this.trim(this.#options.maxBytes);
+    for (const viewer of this.#viewers) viewer.catchUp();
+  }
+
+  /** Drops the oldest events until the log fits. The newest always stays. */
+  trim(maxBytes: number): void {
+    while (this.#bytes > maxBytes && this.#first < this.#last) {
       this.#bytes -= sizeOf(this.#frames.get(this.#first)!);
       this.#frames.delete(this.#first++);
     }
-    for (const viewer of this.#viewers) viewer.catchUp();
   }
 
   /** Opens an SSE response that gets `preamble`, then every held event after number `after`. */
