@@ -1,23 +1,15 @@
-import { existsSync } from 'node:fs';
-import { delimiter, join } from 'node:path';
-import { afterAll, afterEach, beforeAll, describe, expect, test } from '@jest/globals';
+import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
 import { chromium } from 'playwright-core';
+import { describeWith, findProgram } from '../../support/programs.js';
 import { startStreamer } from './start-streamer.js';
 
-const executablePath = process.env.PATH.split(delimiter)
-  .flatMap((folder) => [join(folder, 'chromium'), join(folder, 'chromium-browser')])
-  .find(existsSync);
-
-const skipped = !executablePath && process.env.CI !== 'true';
-if (skipped) process.stderr.write("Skipped the streamer's page tests: no chromium is on PATH.\n");
-
-(skipped ? describe.skip : describe)('in Chromium', () => {
+describeWith('chromium', 'in Chromium', () => {
   let browser;
   let page;
   let faults;
 
   beforeAll(async () => {
-    if (!executablePath) throw new Error('With CI=true, these tests need chromium on PATH.');
+    const executablePath = findProgram('chromium');
     browser = await chromium.launch({ executablePath, args: ['--disable-gpu', '--disable-quic'] });
   });
   afterEach(() => page?.close());
