@@ -22,7 +22,7 @@ export const sendRefusal: ErrorRequestHandler = (error: Error, req, res, next) =
   res
     .status(status)
     .type('application/problem+json')
-    .json({ title: STATUS_CODES[status], status, code, detail: message });
+    .json({ title: STATUS_CODES[status], status, code, detail: message, error: { code, message } });
 };
 
 function refusalFor(error: Error & { status?: number }): Refusal {
