@@ -173,3 +173,10 @@ test('a paired session is provisional elsewhere, and a stray request does not en
   expect(b.router.liveSessionCount()).toBe(0);
   expect(await onA.call('echo', 'paired')).toBe('paired');
 });
+
+test('with the store down, an instance limits allocations by itself', async () => {
+  const { a } = await twoInstances({ allocationsPerMinute: 1 });
+  a.link.down = true;
+  const statuses = [(await initialize(a.url)).status, (await initialize(a.url)).status];
+  expect(statuses).toEqual([503, 429]);
+});

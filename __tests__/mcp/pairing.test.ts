@@ -41,7 +41,7 @@ test.each([
   expect(router.hasBoundToken(session.id)).toBe(false);
   expect(await session.call('echo')).toMatch(MUST_PAIR);
   expect(await toolNames(session)).toContain('connect_session');
-  expect(built.at(-1).caller.principal === 'ann' && built.at(-1).closed.length === 0).toBe(false);
+  expect(built[1].closed).toEqual(['replaced']);
 });
 
 test('a negotiating client falls back to a session, in which it can pair', async () => {
@@ -189,4 +189,13 @@ test('subscriptions rest while a session is unpaired', async () => {
 
   expect(built.slice(2).map(({ server }) => server.subscriptions.size)).toEqual([0, 1]);
   expect((await stream.rest()).filter(({ params }) => params?.uri)).toEqual([]);
+});
+
+test('a call does not outlive the pairing that it was sent under', async () => {
+  const { url, built } = await setUpPairing();
+  const session = await open(url);
+  await session.pair('ann');
+  const response = session.send([toolCall('disconnect_session'), toolCall('whoami')]);
+  expect(await refusalOf(response)).toEqual([503, 'session_changed']);
+  expect(built.map(({ closed }) => closed)).toEqual([['replaced'], ['replaced']]);
 });

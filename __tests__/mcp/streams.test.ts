@@ -248,3 +248,17 @@ test('refuses a call past the number that a session may run', async () => {
   await full;
   expect(await refusalOf(session.send(rpc('ping')))).toEqual([429, 'too_many_calls']);
 });
+
+test("a sleeping session keeps only the tail of its GET stream's events", async () => {
+  const { url, built, clock } = await setUp({ idleTtlMs: 5000 });
+  const session = await open(url);
+  const stream = await session.listen();
+  const ids = [];
+  for (const data of ['seen', 'x'.repeat(20_000), 'last']) {
+    await built[0].server.sendLoggingMessage(log(data));
+    await stream.next();
+    ids.push(stream.lastEventId);
+  }
+  clock.advance(5000);
+  expect((await (await session.listen(ids[0])).next()).params.data).toBe('last');
+});

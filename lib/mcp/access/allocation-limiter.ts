@@ -1,7 +1,7 @@
 import type { Request } from 'express';
 import { type RateLimitInfo, rateLimit, type Store } from 'express-rate-limit';
-import { andThen } from '../../awaitable.js';
 import { holderOf } from '../../registry/caller.js';
+import { chargerOf } from '../../registry/charger.js';
 import type { McpSettings } from '../options.js';
 import { Refusal } from '../protocol/refusals.js';
 import type { Visit } from './visit.js';
@@ -43,15 +43,13 @@ export function allocationLimiter(settings: McpSettings): AllocationLimiter {
 }
 
 function counterStore({ core, name, allocationsPerMinute: limit }: McpSettings): Store {
+  const charge = chargerOf(core);
   const counter = { session: undefined, key: name, limit, windowMs: WINDOW_MS, ceiling: undefined };
   return {
-    increment: async (holder) =>
-      andThen(
-        core.store.counters.charge({ holder, ...counter }, core.now()),
-        ({ count, resetAt }) => ({ totalHits: count, resetTime: new Date(resetAt) }),
-        // While the store is down, `maxSessions` still bounds what can be allocated.
-        () => ({ totalHits: 1, resetTime: new Date(core.now()) }),
-      ),
+    async increment(holder) {
+      const { count, resetAt } = await charge({ holder, ...counter }, core.now());
+      return { totalHits: count, resetTime: new Date(resetAt) };
+    },
     // The limiter asks for these, and calls them only under options that are not set.
     decrement() {},
     resetKey() {},

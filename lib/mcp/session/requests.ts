@@ -1,4 +1,4 @@
-import { andThen, type Awaitable, isPending } from '../../awaitable.js';
+import { andThen, type Awaitable } from '../../awaitable.js';
 import { admitCall } from '../access/attribution.js';
 import type { Visit } from '../access/visit.js';
 import { isCacheable } from '../answer-cache.js';
@@ -48,21 +48,14 @@ export async function serveRequests(
     const plans: Plan[] = [];
     for (const request of requests) plans.push(await planFor(services, session, visit, request));
 
-    let server: LiveServer | undefined;
-    for (const [index, request] of requests.entries()) {
-      if (typeof plans[index] === 'string') continue;
-      const changed = () => session.bond !== bond || visit.mustPair !== session.provisional;
-      const ready =
-        server ?? (changed() ? SESSION_CHANGED : await serverOf(services, session, visit));
-      if (ready instanceof Refusal) return ready;
-      server = ready;
-      const catchingUp = server.catchUp(session.fields, visit);
-      if (catchingUp) await catchingUp;
-      const checking = server.transport.checkScopes(request, visit.authInfo);
-      const refusal = isPending(checking) ? await checking : checking;
-      // One account's request must never reach a server that was built for another, or for none.
-      if (refusal || changed()) return refusal ?? SESSION_CHANGED;
-    }
+    // One account's request must never reach a server that was built for another, or for none.
+    const changed = () => session.bond !== bond || visit.mustPair !== session.provisional;
+    const asked = requests.filter((_, index) => typeof plans[index] !== 'string');
+    const needsServer = asked.length > 0;
+    const server =
+      needsServer && !changed() ? await readyServer(services, session, visit, asked) : undefined;
+    if (server instanceof Refusal) return server;
+    if (needsServer && (!server || changed())) return SESSION_CHANGED;
 
     const reply = new Reply(visit.res, streamsOf(session), batch ? requests.length : undefined);
     for (const [index, request] of requests.entries()) {
@@ -76,6 +69,23 @@ export async function serveRequests(
   } finally {
     for (const request of requests) session.proceed(request);
   }
+}
+
+/** The session's server, once it has caught up with the record and has no scope to ask for. */
+async function readyServer(
+  services: Services,
+  session: Session,
+  visit: Visit,
+  requests: RpcRequest[],
+): Promise<LiveServer | Refusal> {
+  const server = await serverOf(services, session, visit);
+  if (server instanceof Refusal) return server;
+  await server.catchUp(session.fields, visit);
+  for (const request of requests) {
+    const refusal = await server.transport.checkScopes(request, visit.authInfo);
+    if (refusal) return refusal;
+  }
+  return server;
 }
 
 function planFor(

@@ -4,6 +4,7 @@ import { DEFAULT_KEEP_ALIVE_MS } from '../../http/viewer.js';
 import { CALL_LOG_LIMITS, type ReplyStreams } from '../protocol/reply.js';
 
 const GET_LOG_LIMITS = { maxBytes: 2 ** 20, keepAliveMs: DEFAULT_KEEP_ALIVE_MS };
+const ASLEEP_LOG_BYTES = 16 * 1024;
 const MAX_BACKLOG_CHARACTERS = 256 * 1024;
 const MAX_FINISHED_LOGS = 256;
 const MAX_FINISHED_BYTES = 4 * 2 ** 20;
@@ -112,8 +113,9 @@ export class SessionStreams implements ReplyStreams {
     this.#standalone = undefined;
   }
 
-  /** Keeps only the GET stream. A client that is reading a call's last events still gets them. */
-  forgetCalls(): void {
+  /** Keeps only the GET stream's tail. A client that is reading a call's last events gets them. */
+  shrink(): void {
+    this.#standalone?.trim(ASLEEP_LOG_BYTES);
     this.#running.clear();
     this.#finished.clear();
     this.#finishedBytes = 0;

@@ -143,7 +143,7 @@ export class SessionTable {
     session.server = session.bond = undefined;
     this.slots.release(session);
     void server?.close(reason);
-    session.streamsIfAny?.forgetCalls();
+    session.streamsIfAny?.shrink();
   }
 
   /** The store has the last word on DELETE. While it is down, a held session goes on. */
