@@ -10,7 +10,12 @@ export const app = express().use(
       {
         name: 'plan',
         blocks: [{ kind: 'write' }],
-        openedBy: [{ kind: 'write', path: 'PLAN.md' }, { tool: 'make_plan' }],
+        openedBy: [
+          { kind: 'write', path: 'PLAN.md' },
+          // In its plan mode, Claude Code may write no file but this one.
+          { kind: 'write', path: '**/.claude/plans/*.md' },
+          { tool: 'make_plan' },
+        ],
         hint: 'Write your plan to PLAN.md before you edit anything else.',
       },
     ],

@@ -3,6 +3,8 @@ import { createServer } from 'node:http';
 import express from 'express';
 import { harnessGuard } from 'sessionward';
 
+const tests = [{ command: 'npm test' }, { command: 'npm run test' }];
+
 export const app = express().use(
   '/hooks',
   harnessGuard({
@@ -11,10 +13,10 @@ export const app = express().use(
         name: 'tests',
         blocks: [{ command: 'git push' }],
         openedBy: [
-          { command: 'npm test' },
+          ...tests,
           // Codex never reports how a shell command ended. There the gate promises only that the
           // tests were run after the last edit, and not that they passed.
-          { command: 'npm test', harness: 'codex', outcome: 'any' },
+          ...tests.map((test) => ({ ...test, harness: 'codex', outcome: 'any' as const })),
         ],
         closedBy: [{ kind: 'write' }],
         hint: 'Run npm test by itself, fix what fails, and then push.',

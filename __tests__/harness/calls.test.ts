@@ -1,6 +1,7 @@
 import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
+import { harnessGuard } from 'sessionward';
 import { denialIn, fixture, FIXTURES, guardedApp, HARNESSES, PLAN } from './guarded-app.js';
 
 const KINDS = {
@@ -108,6 +109,20 @@ test('paths lists every file of a Codex patch, also one that is sent through the
 test('a gate on writes holds for a patch that is sent through the shell', async () => {
   const agent = (await guardedApp({ gates: [PLAN] })).as('codex');
   expect(await agent.mayRun("apply_patch <<'END'\n*** Add File: a\n+a\nEND")).toBe(false);
+});
+
+test('a patch that follows a cd is in that folder', async () => {
+  const { as } = await guardedApp({ gates: [{ name: 'paths', blocks: [{ path: 'src/**' }] }] });
+  const patchIn = (folder) => `cd ${folder} && apply_patch <<'END'\n*** Add File: a\n+a\nEND`;
+  expect(await as('codex').mayRun(patchIn('src'))).toBe(false);
+  expect(await as('codex').mayRun(patchIn('docs'))).toBe(true);
+});
+
+test.each([
+  ['src\\**', 'write folders with "/"'],
+  ['~/.ssh/**', 'use "**/"'],
+])('refuses the glob %s, which could match no path', (path, advice) => {
+  expect(() => harnessGuard({ gates: [{ name: 'paths', blocks: [{ path }] }] })).toThrow(advice);
 });
 
 test('a patch is the prerequisite only if all its files are', async () => {

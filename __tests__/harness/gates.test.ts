@@ -104,6 +104,68 @@ test("a Codex shell command opens a gate only with outcome: 'any', and the denia
   expect(await claude.mayRun('git push')).toBe(false);
 });
 
+test('a Codex run that an edit overtook is to be run again, and the denial says so', async () => {
+  const gate = { ...TESTS, openedBy: [{ command: 'npm test', outcome: 'any' }] };
+  const agent = (await guardedApp({ gates: [gate] })).as('codex');
+  const tests = await agent.shell('npm test');
+  await agent.write();
+  await tests.succeed();
+  expect((await agent.shell('git push')).denial).toContain('began before a later change');
+});
+
+test('a Gemini line that fetches something still opens a gate', async () => {
+  const agent = (await guardedApp({ gates: [TESTS] })).as('gemini');
+  const llmContent = '<untrusted_context source="shell_remote">\nOutput: ok\n</untrusted_context>';
+  await agent.run('gh pr checkout 7 && npm test', { tool_response: { llmContent } });
+  expect(await agent.mayRun('git push')).toBe(true);
+});
+
+test('a Gemini run that the user refused costs one more run, and not one after each edit', async () => {
+  const agent = (await guardedApp({ gates: [TESTS] })).as('gemini');
+  await agent.shell('npm test');
+  await agent.write();
+  await agent.run('npm test');
+  await agent.run('npm test');
+  await agent.write();
+  await agent.run('npm test');
+  expect(await agent.mayRun('git push')).toBe(true);
+});
+
+describe('a denial says what to change', () => {
+  const setUp = async () => (await guardedApp({ gates: [TESTS] })).as('claude');
+
+  test('where the prerequisite shares its line', async () => {
+    const { denial } = await (await setUp()).shell('npm test && git push');
+    expect(denial).toContain('has to be a call of its own');
+  });
+
+  test('where the line only may run the blocked command', async () => {
+    const { shell } = await setUp();
+    expect((await shell('git "$action"')).denial).toContain('could be read as "git push"');
+    expect((await shell('git "$action"; git push')).denial).not.toContain('could be read');
+  });
+
+  test.each([
+    ['PowerShell', '$env:CI = 1; npm test'],
+    ['Bash', 'npm --loglevel warn test'],
+  ])('where %s ran `%s`, which only may be the prerequisite', async (tool_name, command) => {
+    const agent = await setUp();
+    await (await agent.begin({ tool_name, tool_input: { command } })).succeed();
+    expect((await agent.shell('git push')).denial).toContain('was not recognised');
+  });
+});
+
+test("keeps a session's agent gates within 64 Ki characters, whatever ids they have", async () => {
+  const gate = { ...PLAN, scope: 'agent', openedBy: [{ tool: 'plan*' }] };
+  const { as, registry } = await guardedApp({ gates: [gate] });
+  const tool_name = 'plan'.padEnd(500, 'x');
+  for (let call = 0; call < 400; call++) {
+    const agent = as('claude', { agent_id: String(call % 100).padEnd(128, 'a') });
+    await agent.begin({ tool_name, tool_use_id: String(call).padEnd(128, 'c') });
+  }
+  expect((await registry.snapshot()).harness.bytes).toBeLessThan(64 * 1024);
+});
+
 test("a reported failure opens nothing, even with outcome: 'any'", async () => {
   const gate = { ...TESTS, openedBy: [{ command: 'npm test', outcome: 'any' }] };
   const agent = (await guardedApp({ gates: [gate] })).as('claude');

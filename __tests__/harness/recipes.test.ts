@@ -17,6 +17,17 @@ test.each(HARNESSES)(
   },
 );
 
+test.each([
+  ['/home/dev/project', '/home/dev/.claude/plans/a.md'],
+  ['C:\\project', 'C:\\Users\\dev\\.claude\\plans\\a.md'],
+])("the plan recipe takes the plan of Claude Code's plan mode, in %s", async (cwd, path) => {
+  const agent = playHarness(`${await serve(planApp)}/hooks`, 'claude', { cwd });
+  const plan = await agent.write(path);
+  expect(plan.answer).toEqual({});
+  await plan.succeed();
+  expect(await agent.mayWrite('src/a.ts')).toBe(true);
+});
+
 test.each(HARNESSES)(
   'the tests recipe lets %s push between a test and an edit',
   async (harness) => {
@@ -28,5 +39,7 @@ test.each(HARNESSES)(
     expect(await agent.mayRun('git push')).toBe(true);
     await agent.write();
     expect(await agent.mayRun('git push')).toBe(false);
+    await agent.run('npm run test');
+    expect(await agent.mayRun('git push')).toBe(true);
   },
 );

@@ -51,6 +51,13 @@ test('finds a command wherever the shell would run it', async () => {
     'find . -name x -exec git push \\;',
     'pwsh -Command "git push"',
     `${'env '.repeat(50)}git push`,
+    'npx git@latest push',
+    'npm exec -- git push',
+    'pnpm exec git push',
+    'uv run --with x git push',
+    'flock .lock git push',
+    'git -C "$folder" push',
+    'git --no-pager "$action"',
     '$GIT push',
     'git $FLAGS push',
     'git "$action"',
@@ -70,6 +77,9 @@ test('does not take words about a command for the command', async () => {
     'git commit -m "then git push"',
     'git stash push',
     'git log --grep push',
+    'git --no-pager stash push',
+    'git -C "$folder" status',
+    'command -v git push',
     'git pushed',
     'git status; push',
     "cat <<'END'\n$(git push)\nEND",
@@ -100,6 +110,7 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'yes | npm test',
     'npm test -- -h db.example',
     'npm --silent --prefix app test',
+    'poetry run npm test',
     'sudo env A=1 timeout 60 bash -c "npm test"',
   ];
   const empty = [
@@ -143,13 +154,18 @@ test('judges PowerShell by its words, and lets only a plain line open a gate', a
     '& "C:\\Program Files\\Git\\bin\\Git.exe" push',
     'Start-Process git -ArgumentList "push","origin"',
     'if ($?) { git push }',
-    'Get-ChildItem | git status',
+    'Start-Process git push',
+    '"git push" | iex',
+    'cd C:\\work\\; git push',
+    'echo "C:\\work\\"; git push; echo "done"',
+    'echo "a”; git push; echo “b"',
   ];
-  expect(await those(lines, mayRun)).toEqual([lines[3]]);
+  const harmless = ['Get-ChildItem | git status', 'git add -A; git commit -m "Fix the push"'];
+  expect(await those([...lines, ...harmless], mayRun)).toEqual(harmless);
 
   await (await begin('npm test; $true')).succeed();
   expect(await mayRun('git push')).toBe(false);
-  await (await begin('npm test')).succeed();
+  await (await begin('cd packages\\app; npm test -- "a b.test.ts" 2>&1')).succeed();
   expect(await mayRun('git push')).toBe(true);
 });
 

@@ -1,9 +1,9 @@
 import type { Caller } from '../registry/caller.js';
 import type { ToolEvent } from './dialects/dialect.js';
-import { isWindowsPath, pathsInInput, pathsInPatch, resolvePaths } from './paths.js';
+import { isWindowsPath, pathsInInput, pathsInPatch, resolvePath, resolvePaths } from './paths.js';
 import { Refusal } from './refusal.js';
 import { commandsOf, type ShellCommand } from './shell/commands.js';
-import type { ToolKind } from './tools.js';
+import type { Tool, ToolKind } from './tools.js';
 
 /** Twice what Linux lets a harness pass to `bash -c`. */
 const MAX_LINE_LENGTH = 256 * 1024;
@@ -53,17 +53,14 @@ export class Call implements ToolCall {
   ) {
     const line = tool.kind === 'shell' ? lineOf(input) : undefined;
     const commands = line === undefined ? [] : commandsOf(line, grammarOf(tool.name, harness, cwd));
-    // Codex also applies a patch that the model sends as a shell command.
-    const patches = commands.some(({ program }) => /^apply_?patch$/.test(program));
-    const patch = patches ? line : /^apply_patch$/i.test(tool.name) ? patchOf(input) : undefined;
-    const named = tool.kind === 'shell' ? [] : pathsInInput(input);
 
     this.tool = tool.name;
     this.server = tool.server;
     this.kind = tool.kind;
     this.input = input;
     this.commands = commands.map(({ words }) => words).filter((words) => words.length > 0);
-    this.paths = resolvePaths(patch === undefined ? named : pathsInPatch(patch).concat(named), cwd);
+    this.paths =
+      line === undefined ? pathsOfTool(tool, input, cwd) : patchedBy(line, commands, cwd);
     this.steps = commands.map((command): Step => ({ command }));
     for (const path of this.paths) this.steps.push({ path });
     if (this.steps.length === 0) this.steps.push({});
@@ -102,8 +99,20 @@ function lineOfWords(words: unknown[]): string | null {
   return words.map((word) => `'${word.replaceAll("'", `'\\''`)}'`).join(' ');
 }
 
-function patchOf(input: ToolCall['input']): string | undefined {
-  return [input.command, input.input, input.patch].find((text) => typeof text === 'string');
+function pathsOfTool({ name, kind }: Tool, input: ToolCall['input'], cwd?: string): string[] {
+  if (kind === 'shell') return [];
+  const texts = /^apply_patch$/i.test(name) ? [input.command, input.input, input.patch] : [];
+  const patch = texts.find((text) => typeof text === 'string') ?? '';
+  return resolvePaths(pathsInPatch(patch).concat(pathsInInput(input)), cwd);
+}
+
+/** Codex also applies a patch that the model sends as a shell command, alone or after one `cd`. */
+function patchedBy(line: string, commands: ShellCommand[], cwd?: string): string[] {
+  const index = commands.findIndex(({ program }) => /^apply_?patch$/.test(program));
+  if (index < 0) return [];
+  const before = commands[index - 1];
+  const folder = before?.program === 'cd' ? resolvePath(before.words[1] ?? '.', cwd) : cwd;
+  return resolvePaths(pathsInPatch(line), folder);
 }
 
 /** On Windows, only Claude Code's `Bash` tool is Bash. */

@@ -5,6 +5,8 @@ import type { Core } from './core.js';
 
 export const SESSION_IDLE_MS = 24 * 3_600_000;
 const MAX_AGENT_GATES = 256;
+/** Names and states together. An ordinary gate takes about 150 characters. */
+const MAX_AGENT_GATES_LENGTH = 64 * 1024;
 /** Each lost race is another writer's win, so this many writers of one session all get through. */
 const MAX_ATTEMPTS = 128;
 const KEY_PREFIX = 'session:';
@@ -15,13 +17,13 @@ const AGENT_SEPARATOR = '\t';
 export type SessionCaller = Caller & { session: string };
 
 /** Why a run of a gate's prerequisite does not count. */
-export type Miss = 'failed' | 'unproven' | 'unreported' | 'stale' | 'unseen';
+export type Miss = 'failed' | 'unproven' | 'unreported' | 'unclear' | 'stale' | 'unseen';
 
 /** A prerequisite that has begun, and what it `needs` of its outcome to open the gate. */
 export interface Run {
   key: string;
   by: string;
-  needs: 'success' | 'no-failure' | 'unproven' | 'stale';
+  needs: 'success' | 'no-failure' | 'unproven' | 'unclear' | 'stale';
 }
 
 /** One gate of a session, or of one agent in it. */
@@ -104,7 +106,7 @@ export function changeGates(
     for (const [field, state] of changes) set[field] = JSON.stringify({ ...state, changedAt });
     const written = writeSession(core, caller, {
       when: { field: 'revision', is: revision },
-      remove: surplusAgentGates(fields, changes),
+      remove: surplusAgentGates(fields, set),
       set,
       add: { revision: changes.size > 0 ? 1 : 0 },
     });
@@ -114,16 +116,27 @@ export function changeGates(
 }
 
 /** Agent ids are the client's to invent, so the longest unchanged give way, and are shut. */
-function surplusAgentGates(fields: Fields, changes: GateChanges): string[] | undefined {
-  const isAgentGate = (field: string) => field.includes(AGENT_SEPARATOR);
-  const changed = [...changes.keys()].filter(isAgentGate).length;
-  if (changed === 0) return undefined;
-  const others = Object.keys(fields).filter((field) => isAgentGate(field) && !changes.has(field));
-  const surplus = others.length + changed - MAX_AGENT_GATES;
-  if (surplus <= 0) return undefined;
-  return others
+function surplusAgentGates(fields: Fields, changed: Fields): string[] | undefined {
+  const agentGates = (source: Fields) =>
+    Object.keys(source).filter((field) => field.includes(AGENT_SEPARATOR));
+  if (agentGates(changed).length === 0) return undefined;
+
+  const all = { ...fields, ...changed };
+  const lengthOf = (field: string) => field.length + (all[field] as string).length;
+  const gates = agentGates(all);
+  let length = gates.reduce((sum, field) => sum + lengthOf(field), 0);
+  const fits = (count: number) => count <= MAX_AGENT_GATES && length <= MAX_AGENT_GATES_LENGTH;
+  if (fits(gates.length)) return undefined;
+
+  const oldestFirst = gates
+    .filter((field) => !(field in changed))
     .map((field) => ({ field, at: gateStateOf(fields, field).changedAt ?? 0 }))
-    .sort((a, b) => a.at - b.at)
-    .slice(0, surplus)
-    .map(({ field }) => field);
+    .sort((a, b) => a.at - b.at);
+  const surplus: string[] = [];
+  for (const { field } of oldestFirst) {
+    if (fits(gates.length - surplus.length)) break;
+    surplus.push(field);
+    length -= lengthOf(field);
+  }
+  return surplus;
 }

@@ -4,8 +4,11 @@ import { type Dialect, type Outcome, wordsOf } from './dialect.js';
 import { nativeReader } from './native.js';
 import { isObject, nameField, parsePayload } from './payload.js';
 
-/** A command that was cancelled or sent to the background has a sentence here instead. */
-const FINISHED = /^(?:<untrusted_context>\s*)?Output: /;
+/**
+ * A command that was cancelled or sent to the background has a sentence here instead. The tag
+ * has a `source` where the line runs curl, wget, gh or ssh.
+ */
+const FINISHED = /^(?:<untrusted_context[^>\n]*>\s*)?Output: /;
 const HARMLESS_TRAILER = /^(?:$|<\/untrusted_context>|Process Group PGID: |Background PIDs: )/;
 const FAILURE_TRAILER = /^(?:Exit Code: (?!0$)|Signal: )/;
 const MAX_TRAILER_LINES = 8;

@@ -10,15 +10,30 @@ const MISSES: Record<Miss, string> = {
   unreported:
     'This harness does not report whether a shell command succeeded, so running it again will ' +
     "not help. Tell the user that the gate's matcher needs outcome: 'any'.",
+  unclear: 'The last attempt to open it was not recognised: run that command alone, and plainly.',
   stale: 'The last attempt to open it began before a later change, so it does not count.',
   unseen: 'The start of the last attempt to open it was not seen, so it does not count.',
 };
 
-export function gateDenial({ gate, blocked }: Effect, miss: Miss | undefined): Decision {
+/** Says all that the model needs in order to get past the gate. */
+export function gateDenial(effect: Effect, miss: Miss | undefined): Decision {
+  const { gate, blocked, suspected, opens } = effect;
   const { name, hint } = gate;
-  const reason =
+  const sentences =
     blocked === 'always'
-      ? `This line may close the "${name}" gate before a command that needs it open. Run its commands one at a time.`
-      : `The "${name}" gate blocks this call.${miss ? ` ${MISSES[miss]}` : ''}`;
-  return { action: 'deny', code: 'gate_shut', reason, gate: name, hint };
+      ? [
+          `This line may close the "${name}" gate before a command that needs it open.`,
+          'Run its commands one at a time.',
+        ]
+      : [`The "${name}" gate blocks this call.`];
+  if (blocked === 'while-shut' && opens) {
+    sentences.push('The step that opens the gate has to be a call of its own.');
+  } else if (blocked === 'while-shut' && miss) sentences.push(MISSES[miss]);
+  if (suspected !== undefined) {
+    sentences.push(
+      `It could be read as "${suspected}": if that is not meant, write plain commands,`,
+      'with no variables, and put long text in a file.',
+    );
+  }
+  return { action: 'deny', code: 'gate_shut', reason: sentences.join(' '), gate: name, hint };
 }

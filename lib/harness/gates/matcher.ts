@@ -4,7 +4,7 @@ import { isPending } from '../../awaitable.js';
 import type { Call, Step, ToolCall } from '../call.js';
 import { pathUnder } from '../paths.js';
 import { Refusal } from '../refusal.js';
-import { CommandPattern } from '../shell/command-pattern.js';
+import { CommandPattern, type Match } from '../shell/command-pattern.js';
 import type { ShellCommand } from '../shell/commands.js';
 import { TOOL_KINDS, type ToolKind } from '../tools.js';
 
@@ -39,16 +39,24 @@ export interface CompiledMatcher {
   /** Names it in the session's state, where the tool's name would say too little. */
   label: string | undefined;
   matchesCall(call: Call): boolean;
-  matchesStep(step: Step, call: Call, folders: Folders): boolean;
+  matchStep(step: Step, call: Call, folders: Folders): Match;
 }
 
-/** A doubt counts as a match where that blocks a call or closes a gate, and never opens one. */
+/** `restricts`: it is listed in `blocks` or `closedBy`. */
 type Role = 'restricts' | 'opens';
 
 const glob = z
   .string()
   .min(1)
   .refine((text) => !text.startsWith('!'), 'a glob cannot be negated; use a predicate');
+
+/** Either mistake would match no path, and leave the gate open in silence. */
+const pathGlob = glob
+  .refine((text) => !/\\[\p{L}\d_.*]/u.test(text), 'write folders with "/", also for Windows')
+  .refine(
+    (text) => !text.startsWith('~/'),
+    'the home folder is not known here; use "**/" for "~/"',
+  );
 
 const fieldsSchema = z.strictObject({
   kind: z.enum(TOOL_KINDS).optional(),
@@ -57,7 +65,7 @@ const fieldsSchema = z.strictObject({
     .string()
     .regex(/^\s*[^\s;&|*"'][^;&|*"']*$/, 'expected plain words, such as "git push"')
     .optional(),
-  path: glob.optional(),
+  path: pathGlob.optional(),
   harness: z.string().min(1).toLowerCase().optional(),
   outcome: z.literal('any').optional(),
 });
@@ -95,8 +103,8 @@ function fromPredicate(predicate: Predicate, role: Role): CompiledMatcher {
     anyOutcome: false,
     label: undefined,
     matchesCall: (call) => role === 'opens' || test(call),
-    matchesStep: (step, call) =>
-      step.command?.form !== 'wrapper' && (role !== 'opens' || test(call.narrowedTo(step))),
+    matchStep: (step, call) =>
+      anyStep(step) === 'yes' && (role !== 'opens' || test(call.narrowedTo(step))) ? 'yes' : 'no',
   };
 }
 
@@ -111,13 +119,13 @@ function fromFields(fields: MatcherFields, role: Role): CompiledMatcher {
       (kind === undefined || kind === call.kind || (patchesCount && appliesPatch(call))) &&
       (harness === undefined || harness === call.harness) &&
       (matchesTool === undefined || matchesTool(call)),
-    matchesStep:
-      command !== undefined
-        ? commandTest(command, role)
-        : path !== undefined
-          ? pathTest(path, role)
-          : (step) => step.command?.form !== 'wrapper',
+    matchStep: command ? commandTest(command, role) : path ? pathTest(path, role) : anyStep,
   };
+}
+
+/** A wrapper is judged by the commands that it runs. */
+function anyStep({ command }: Step): Match {
+  return command?.form === 'wrapper' ? 'no' : 'yes';
 }
 
 /** The only paths that a shell line has are those of a patch. */
@@ -136,22 +144,31 @@ function toolTest(pattern: string): (call: Call) => boolean {
       (regExp.test(`mcp__${server}__${tool}`) || regExp.test(`mcp_${server}_${tool}`)));
 }
 
-function commandTest(words: string, role: Role): CompiledMatcher['matchesStep'] {
+function commandTest(words: string, role: Role): CompiledMatcher['matchStep'] {
   const pattern = new CommandPattern(words);
+  if (role === 'restricts') {
+    return ({ command }, { kind, input }) => {
+      if (command) return pattern.match(command);
+      const hidesCommand = kind === 'shell' && !(input.command ?? input.cmd);
+      return hidesCommand ? 'maybe' : 'no';
+    };
+  }
   // All that `bash test.sh` runs is part of that prerequisite.
-  const isPartOf = (command: ShellCommand | undefined): boolean =>
-    command !== undefined && (pattern.surelyMatches(command) || isPartOf(command.parent));
-  if (role === 'opens') return ({ command }) => isPartOf(command);
-  return ({ command }, { kind, input }) =>
-    command ? pattern.mayMatch(command) : kind === 'shell' && !(input.command ?? input.cmd);
+  const isInside = ({ parent }: ShellCommand): boolean =>
+    parent !== undefined && (pattern.match(parent) === 'yes' || isInside(parent));
+  return ({ command }) => (!command ? 'no' : isInside(command) ? 'yes' : pattern.match(command));
 }
 
-function pathTest(pattern: string, role: Role): CompiledMatcher['matchesStep'] {
+function pathTest(pattern: string, role: Role): CompiledMatcher['matchStep'] {
   const regExp = globToRegExp(pattern.endsWith('/') ? `${pattern}**` : pattern);
   return ({ path }, { kind, paths }, folders) => {
-    if (path === undefined) return role === 'restricts' && kind === 'write' && paths.length === 0;
-    if (regExp.test(path)) return true;
-    return folders().some((folder) => regExp.test(pathUnder(folder, path) ?? ''));
+    if (path === undefined) {
+      const hidesPath = kind === 'write' && paths.length === 0;
+      return hidesPath && role === 'restricts' ? 'maybe' : 'no';
+    }
+    const matches =
+      regExp.test(path) || folders().some((folder) => regExp.test(pathUnder(folder, path) ?? ''));
+    return matches ? 'yes' : 'no';
   };
 }
 

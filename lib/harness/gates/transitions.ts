@@ -40,15 +40,22 @@ export function abandon(state: GateState, key: string): GateState {
 /** Ends `run`, which is the oldest listed with its key, or one whose start was never seen. */
 export function finish(state: GateState, run: Run, outcome: Outcome, now: number): GateState {
   const miss = missOf(run, outcome);
+  const isTwin = (other: Run) => other.key === run.key;
+  const others = state.runs?.filter((other) => other !== run);
+  if (!miss) {
+    // A call that the user refused never ends. Left here, it would take the end of each later twin.
+    const runs = others?.filter((other) => !isTwin(other));
+    return { ...state, runs, miss, opened: { at: now, by: run.by } };
+  }
   // Calls with no id may end out of order, so a failure could be that of any twin.
-  const runs = state.runs
-    ?.filter((other) => other !== run)
-    .map((other) => (outcome === 'failed' && other.key === run.key ? spoil(other) : other));
-  return { ...state, runs, miss, opened: miss ? state.opened : { at: now, by: run.by } };
+  const runs = others?.map((other) => (miss === 'failed' && isTwin(other) ? spoil(other) : other));
+  return { ...state, runs, miss };
 }
 
 function missOf({ needs }: Run, outcome: Outcome): Miss | undefined {
+  if (needs === 'unclear') return needs;
   if (outcome === 'failed') return outcome;
+  if (needs === 'stale') return needs;
   if (needs === 'no-failure') return undefined;
   if (outcome !== 'success') return outcome;
   return needs === 'success' ? undefined : needs;

@@ -5,13 +5,16 @@ const EXPANSION = /[$`]/;
 const SHORT_OPTIONS = /^-[a-z]+$/i;
 /** With one of these, a command succeeds and does none of its work. */
 const REHEARSAL = /^(?:--help|--version|--dry-run)$/;
-/** How the usual tools are told where to work. Any other option may or may not take a value. */
-const TAKES_VALUE = /^(?:-[Ccfw]|--(?:prefix|cwd|dir|directory|filter|workspace|git-dir))$/;
+/** How the usual tools are told where to work. */
+const TAKES_PLACE =
+  /^(?:-C|--(?:prefix|cwd|dir|directory|filter|workspace|git-dir|work-tree|context|namespace))$/;
+/** These often take a value too, but `rm -f` does not. */
+const OFTEN_TAKES_VALUE = /^-[cfFw]$/;
 
-/**
- * A matcher's `command`: a program, its leading operands in order, and options in any place.
- * Where a command can be read two ways, `mayMatch` says yes and `surelyMatches` says no.
- */
+/** `maybe`: it can be read both ways. */
+export type Match = 'yes' | 'maybe' | 'no';
+
+/** A matcher's `command`: a program, its leading operands in order, and options in any place. */
 export class CommandPattern {
   readonly #program: string;
   readonly #operands: string[];
@@ -26,7 +29,12 @@ export class CommandPattern {
     this.#looseOperands = [this.#program, ...looseWords(this.#operands.join(' ')).map(programOf)];
   }
 
-  mayMatch({ program, words, form }: ShellCommand): boolean {
+  match(command: ShellCommand): Match {
+    if (!this.#mayMatch(command)) return 'no';
+    return this.#surelyMatches(command) ? 'yes' : 'maybe';
+  }
+
+  #mayMatch({ program, words, form }: ShellCommand): boolean {
     if (form === 'unparsed') return this.#appearsIn(words);
     // An expansion may stand for any word, but one word at least must be there to read.
     const named = program === this.#program;
@@ -34,13 +42,14 @@ export class CommandPattern {
     return this.#mayLeadWithOperands(words) && this.#hasOptions(words);
   }
 
-  surelyMatches({ program, words }: ShellCommand): boolean {
-    if (program !== this.#program || !this.#hasOptions(words)) return false;
+  #surelyMatches({ program, words }: ShellCommand): boolean {
+    if (program !== this.#program) return false;
     // Where a value follows it, `-h` names a host.
     const rehearsal = words.at(-1) === '-h' ? '-h' : words.find((word) => REHEARSAL.test(word));
     if (rehearsal && !this.#options.includes(rehearsal)) return false;
+    const takesValue = (word: string) => TAKES_PLACE.test(word) || OFTEN_TAKES_VALUE.test(word);
     const operands = words.filter(
-      (word, index) => index > 0 && !isOption(word) && !TAKES_VALUE.test(words[index - 1]!),
+      (word, index) => index > 0 && !isOption(word) && !takesValue(words[index - 1]!),
     );
     return this.#operands.every(
       (operand, index) => operand === operands[index] || operand === words[index + 1],
@@ -54,9 +63,9 @@ export class CommandPattern {
       if (readings.includes(this.#operands.length)) return true;
       const word = words[index]!;
       if (isOption(word)) continue;
-      const expands = EXPANSION.test(word);
       const before = words[index - 1]!;
-      const mayBeValue = isOption(before) && !before.includes('=');
+      const expands = EXPANSION.test(word) && !TAKES_PLACE.test(before);
+      const mayBeValue = isOption(before) && !before.includes('=') && !before.startsWith('--no-');
       const advanced = readings
         .filter((matched) => expands || word === this.#operands[matched])
         .map((matched) => matched + 1);

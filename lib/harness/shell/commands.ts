@@ -9,8 +9,11 @@ const RESCANS = /[$<>]\(|<</g;
 /** Characters scanned for one line, at worst: 40,000 with 100 substitutions among them. */
 const MAX_SCANNED = 4 * 2 ** 20;
 const MAY_SUBSTITUTE = /[`(]|\$\{/;
-/** Reads the same in Bash and in PowerShell. */
-const PLAIN_LINE = /^[\w ./:=-]*$/;
+/**
+ * PowerShell that Bash reads the same way, once its backslashes are doubled: words, lists, pipes,
+ * `2>&1`, and quoted text with no expansion. PowerShell takes curly quotes for quotes too.
+ */
+const PLAIN_POWERSHELL = /^(?:[\w \n./\\:=;|-]|&&|>&1|"[^"$`“”„]*"|'[^'\\‘-‛]*')*$/;
 
 export interface ShellCommand {
   program: string;
@@ -25,8 +28,11 @@ export interface ShellCommand {
 
 /** Every command of a shell line, in the order in which they begin. */
 export function commandsOf(line: string, grammar: 'bash' | 'powershell'): ShellCommand[] {
-  if (grammar === 'powershell' && !PLAIN_LINE.test(line.trim())) return [unparsed(line)];
-  const source = line.replaceAll('\r\n', '\n').trim();
+  let source = line.replaceAll('\r\n', '\n').trim();
+  if (grammar === 'powershell') {
+    if (!PLAIN_POWERSHELL.test(source)) return [unparsed(source)];
+    source = source.replaceAll('\\', '\\\\');
+  }
   const reader = new LineReader();
   try {
     reader.readScript(source, true, 0);

@@ -1,7 +1,7 @@
-/** The program that a command's first word names: `git` for `/usr/bin/git` and `Git.exe`. */
+/** The program that a command's first word names: `git` for `/usr/bin/git`, `Git.exe` and `git@2`. */
 export function programOf(word: string): string {
   const name = word.slice(Math.max(word.lastIndexOf('/'), word.lastIndexOf('\\')) + 1);
-  return name.toLowerCase().replace(/\.(?:exe|cmd|bat)$/, '');
+  return name.toLowerCase().replace(/\.(?:exe|cmd|bat)$|(?<=.)@[^@]*$/, '');
 }
 
 /** The words of text in no known grammar, with quotes and operators dropped. */

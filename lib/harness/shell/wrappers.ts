@@ -14,12 +14,24 @@ interface Prefix {
   losesStatus?: RegExp | true;
   /** Options whose value is itself a command line. */
   opaque?: RegExp;
+  /** Options with which it only names the command. */
+  inert?: RegExp;
 }
+
+const NPX: Prefix = {
+  valued: /^-[pw]$|^--(?:package|workspace)$/,
+  opaque: /^-c$|^--(?:call|shell-mode)/,
+};
+const UV: Prefix = {
+  valued: /^-[pw]$|^--(?:with|from|python|project|directory|package|extra|group|env-file)$/,
+};
 
 const PREFIXES = new Map<string, Prefix>(
   Object.entries({
     builtin: {},
-    command: { losesStatus: /^-p?[vV]/ },
+    'bundle exec': {},
+    bunx: NPX,
+    command: { inert: /^-p?[vV]/ },
     doas: { valued: /^-[a-z]*[uC]$/, losesStatus: /^-[CL]/ },
     env: {
       valued: /^-[i0v]*[uCaP]$|^--(?:unset|chdir|argv0)$/,
@@ -28,7 +40,11 @@ const PREFIXES = new Map<string, Prefix>(
     exec: { valued: /^-[cl]*a$/ },
     nice: { valued: /^-n$|^--adjustment$/ },
     nohup: {},
-    npx: { valued: /^-[pw]$|^--(?:package|workspace)$/, opaque: /^-c$|^--call/ },
+    'npm exec': NPX,
+    npx: NPX,
+    'pnpm dlx': NPX,
+    'pnpm exec': NPX,
+    'poetry run': {},
     setsid: { losesStatus: true },
     stdbuf: { valued: /^-[ioe]$|^--(?:input|output|error)$/ },
     sudo: {
@@ -37,20 +53,29 @@ const PREFIXES = new Map<string, Prefix>(
     },
     time: { valued: /^-[fo]$|^--(?:format|output)$/ },
     timeout: { valued: /^-[ks]$|^--(?:kill-after|signal)$/, operands: 1 },
+    'uv run': UV,
+    uvx: UV,
     xargs: {
       valued: /^-[0oprtx]*[adEIJLnPRSs]$|^--(?:arg-file|delimiter|max-(?:args|procs|chars))$/,
       losesStatus: true,
     },
+    'yarn dlx': NPX,
+    'yarn exec': NPX,
   } satisfies Record<string, Prefix>),
 );
 
 const BOURNE_SHELLS = new Set(['bash', 'sh', 'zsh', 'dash', 'ksh', 'ash']);
-const OTHER_RUNNERS = new Set(['pwsh', 'powershell', 'cmd', 'fish', 'su', 'watch', 'parallel']);
+const OTHER_RUNNERS = new Set([
+  ...'fish su watch parallel flock'.split(' '),
+  ...'pwsh powershell cmd wsl start start-process iex invoke-expression'.split(' '),
+]);
 const ASSIGNMENT = /^\w+=/;
 
 export function unwrap(program: string, words: string[]): Wrapped | undefined {
   const prefix = PREFIXES.get(program);
   if (prefix) return afterPrefix(prefix, words);
+  const subcommand = PREFIXES.get(`${program} ${words[1]}`);
+  if (subcommand) return afterPrefix(subcommand, words.slice(1));
   if (BOURNE_SHELLS.has(program)) return shellScript(words);
   if (OTHER_RUNNERS.has(program)) return { form: 'unknown' };
   if (program === 'find') return findActions(words);
@@ -60,12 +85,13 @@ export function unwrap(program: string, words: string[]): Wrapped | undefined {
 }
 
 function afterPrefix(prefix: Prefix, words: string[]): Wrapped | undefined {
-  const { valued, losesStatus, opaque } = prefix;
+  const { valued, losesStatus, opaque, inert } = prefix;
   let { operands = 0 } = prefix;
   let keepsStatus = losesStatus !== true;
   for (let index = 1; index < words.length; index++) {
     const word = words[index]!;
     if (word.startsWith('-')) {
+      if (inert?.test(word)) return undefined;
       if (opaque?.test(word)) return { form: 'unknown' };
       if (word === '--help' || word === '--version') keepsStatus = false;
       if (losesStatus !== true && losesStatus?.test(word)) keepsStatus = false;
