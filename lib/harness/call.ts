@@ -2,11 +2,13 @@ import type { Caller } from '../registry/caller.js';
 import type { ToolEvent } from './dialects/dialect.js';
 import { isWindowsPath, pathsInInput, pathsInPatch, resolvePath, resolvePaths } from './paths.js';
 import { Refusal } from './refusal.js';
+import type { SessionFields } from './session-record.js';
 import { commandsOf, type ShellCommand } from './shell/commands.js';
 import type { Tool, ToolKind } from './tools.js';
 
 /** Twice what Linux lets a harness pass to `bash -c`. */
 const MAX_LINE_LENGTH = 256 * 1024;
+const UNNAMED_HARNESS = 'other';
 
 /** One tool call, in the same terms for every harness. */
 export interface ToolCall {
@@ -36,6 +38,8 @@ export interface Step {
 }
 
 export class Call implements ToolCall {
+  readonly harness: string;
+  readonly cwd: string | undefined;
   readonly tool: string;
   readonly server: string | undefined;
   readonly kind: ToolKind;
@@ -45,15 +49,23 @@ export class Call implements ToolCall {
   readonly steps: Step[];
   #controller: AbortController | undefined;
 
+  /** The `session` fills in what the event leaves out. It is absent while the store is down. */
   constructor(
-    { tool, input }: Pick<ToolEvent, 'tool' | 'input'>,
-    readonly harness: string,
+    event: ToolEvent,
     readonly caller: Caller,
-    readonly cwd: string | undefined,
+    session: SessionFields | undefined,
   ) {
+    const {
+      tool,
+      input,
+      harness = session?.harness ?? UNNAMED_HARNESS,
+      cwd = session?.cwd,
+    } = event;
     const line = tool.kind === 'shell' ? lineOf(input) : undefined;
     const commands = line === undefined ? [] : commandsOf(line, grammarOf(tool.name, harness, cwd));
 
+    this.harness = harness;
+    this.cwd = cwd;
     this.tool = tool.name;
     this.server = tool.server;
     this.kind = tool.kind;

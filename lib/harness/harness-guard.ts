@@ -1,20 +1,17 @@
 import { type Request, type RequestHandler, type Response, Router } from 'express';
-import { andThen } from '../awaitable.js';
-import { sendJson } from '../http/json.js';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
 import { sendProblem } from '../http/problem.js';
-import { idOf } from '../registry/identity.js';
-import { attempt } from './attempt.js';
 import { claude } from './dialects/claude.js';
 import { codex } from './dialects/codex.js';
 import type { Dialect } from './dialects/dialect.js';
 import { gemini } from './dialects/gemini.js';
 import { neutral, payloadOfQuery } from './dialects/neutral.js';
-import { answerHook, authenticate, refuse } from './hook.js';
-import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
+import { answerHook } from './hook.js';
+import { type HarnessGuardOptions, parseHarnessOptions } from './options.js';
 import { Refusal } from './refusal.js';
-import { reportSessions, statesOf } from './session-state.js';
+import { reportSessions } from './session-state.js';
+import { sendState } from './state-route.js';
 
 const MAX_BODY_BYTES = 16 * 2 ** 20;
 
@@ -91,23 +88,6 @@ export function harnessGuard(options?: HarnessGuardOptions): Router {
     )
     .get(
       '/state',
-      queried((req, res, query) => sendState(settings, req, res, query)),
+      queried((req, res, query) => void sendState(settings, req, res, query)),
     );
-}
-
-function sendState(settings: HarnessSettings, req: Request, res: Response, query: URLSearchParams) {
-  void attempt(
-    () =>
-      andThen(authenticate(settings, req), async (caller) => {
-        const session = caller.session ?? idOf(query.get('session_id'));
-        // Callers with no principal may share one owner, and must not list each other's sessions.
-        if (session === undefined && caller.principal === undefined) {
-          const detail = 'With no authenticated user, name the session: ?session_id=…';
-          return sendProblem(res, { status: 400, code: 'session_id_required', detail });
-        }
-        const sessions = await statesOf(settings, { ...caller, session });
-        sendJson(res, 200, JSON.stringify({ sessions }));
-      }),
-    (error) => refuse(settings, error, req, res),
-  );
 }

@@ -56,15 +56,3 @@ function resolveAsClient(path: string, cwd: string | undefined): string {
   const resolved = cwd ? win32.resolve(plain(cwd), plain(path)) : win32.normalize(plain(path));
   return resolved.replaceAll('\\', '/');
 }
-
-/** The rest of a resolved path that lies under a resolved folder, in any letter case. */
-export function pathUnder(folder: string, path: string): string | undefined {
-  const prefix = folder.endsWith('/') ? folder : `${folder}/`;
-  const inside = path.slice(0, prefix.length).toLowerCase() === prefix.toLowerCase();
-  return inside ? path.slice(prefix.length) : undefined;
-}
-
-/** A resolved folder and all those above it. */
-export function foldersUpFrom(folder: string): string[] {
-  return [...folder.matchAll(/\/|$/g)].map(({ index }) => folder.slice(0, index));
-}

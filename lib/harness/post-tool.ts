@@ -7,11 +7,14 @@ import {
   writeSession,
 } from '../registry/harness-sessions.js';
 import type { Fields } from '../store/contract.js';
+import { Call } from './call.js';
 import type { Dialect, HookEvent } from './dialects/dialect.js';
 import { effectOn } from './gates/effect.js';
+import { foldersOf } from './gates/folders.js';
+import { runKeyOf } from './gates/run-key.js';
 import { fieldOf, finish } from './gates/transitions.js';
 import type { HarnessSettings } from './options.js';
-import { callOf, foldersOf, runKeyOf, type SessionFields } from './session.js';
+import type { SessionFields } from './session-record.js';
 
 /** Opens the gates that a finished call has earned. */
 export function settleGates(
@@ -23,7 +26,7 @@ export function settleGates(
 ): Awaitable<void> {
   const openable = gates.filter(({ openedBy }) => openedBy.length > 0);
   if (openable.length === 0) return undefined;
-  const call = callOf(event, caller, seen);
+  const call = new Call(event, caller, seen);
   const key = runKeyOf(event, call, dialect);
   const folders = foldersOf(call, seen);
 

@@ -1,40 +1,25 @@
 import type { Request } from 'express';
 import { andThen, type Awaitable, isPending } from '../awaitable.js';
 import type { Verdict } from '../registry/budget.js';
-import { ownerMarkOf, readOwnerMarks } from '../registry/gate-marks.js';
-import {
-  changeGates,
-  type GateChanges,
-  gateStateOf,
-  type SessionCaller,
-  writeSession,
-} from '../registry/harness-sessions.js';
+import { readOwnerMarks } from '../registry/gate-marks.js';
+import { changeGates, type SessionCaller, writeSession } from '../registry/harness-sessions.js';
 import { idOf } from '../registry/identity.js';
-import type { Fields } from '../store/contract.js';
+import { StoreUnavailableError } from '../store/contract.js';
 import { attempt } from './attempt.js';
-import type { Call } from './call.js';
-import type { Decision, Dialect, HookEvent } from './dialects/dialect.js';
-import { gateDenial } from './gates/denial.js';
-import { type Effect, effectOn } from './gates/effect.js';
-import { abandon, begin, close, fieldOf, openingOf } from './gates/transitions.js';
+import { Call } from './call.js';
+import { ALLOW, type Decision, withNudge } from './decision.js';
+import type { Dialect, HookEvent } from './dialects/dialect.js';
+import { GateCheck } from './gates/gate-check.js';
 import type { HarnessSettings } from './options.js';
 import { runRules } from './rules.js';
-import { callOf, foldersOf, recordEvent, runKeyOf, type SessionFields } from './session.js';
+import { recordEvent, type SessionFields } from './session-record.js';
 import { isEssential } from './tools.js';
-
-const ALLOW: Decision = { action: 'allow' };
-const STORE_DOWN: Decision = {
-  action: 'deny',
-  code: 'store_unavailable',
-  reason: "The server's store is unavailable, so this call's gates cannot be checked. Retry soon.",
-};
 
 /** The judgement of one pre-tool event: the budget, then the gates, then the rules. */
 export class PreToolCheck {
   #call!: Call;
-  #effects: Effect[] = [];
+  #gates!: GateCheck;
   #charge: Verdict | undefined;
-  #marks: Fields | undefined;
   /** Undefined once the store has failed. Nothing more is then asked of it. */
   #fields: SessionFields | undefined;
 
@@ -55,24 +40,19 @@ export class PreToolCheck {
       andThen(recorded, (fields) => {
         this.#charge = charge;
         this.#fields = fields;
-        const decided = andThen(this.#findEffects(), () => this.#decide());
+        const decided = andThen(this.#readCall(), () => this.#decide());
         return andThen(decided, (decision) => this.#conclude(decision));
       }),
     );
   }
 
-  #findEffects(): Awaitable<void> {
-    const { core, gates } = this.settings;
-    const call = (this.#call = callOf(this.event, this.caller, this.#fields));
-    const folders = foldersOf(call, this.#fields);
-    for (const gate of gates) {
-      const effect = effectOn(gate, call, folders);
-      if (!effect) continue;
-      this.#effects.push(isEssential(this.event.tool) ? { ...effect, blocked: 'never' } : effect);
-    }
-    if (!this.#effects.some(isGated)) return undefined;
+  #readCall(): Awaitable<void> {
+    const { settings, dialect, event, caller } = this;
+    this.#call = new Call(event, caller, this.#fields);
+    const gates = (this.#gates = new GateCheck(settings, dialect, event, this.#call, this.#fields));
+    if (!gates.needsState) return undefined;
     return this.#useStore(() =>
-      andThen(readOwnerMarks(core, this.caller.owner), (marks) => void (this.#marks = marks)),
+      andThen(readOwnerMarks(settings.core, caller.owner), (marks) => (gates.marks = marks)),
     );
   }
 
@@ -80,7 +60,7 @@ export class PreToolCheck {
     const refusal = isEssential(this.event.tool) ? undefined : this.#charge?.refusal;
     const denial: Decision | undefined = refusal
       ? { action: 'deny', code: 'flood_blocked', reason: refusal }
-      : this.#gateDenial(this.#fields);
+      : this.#gates.denial(this.#fields);
     if (denial) return this.settings.dryRun ? this.#commit(denial, false) : denial;
 
     const ruled = this.#runRules();
@@ -90,23 +70,6 @@ export class PreToolCheck {
       const stopped = decision.action === 'deny' && !this.settings.dryRun;
       return stopped ? decision : this.#commit(decision, waited);
     });
-  }
-
-  #gateDenial(fields: SessionFields | undefined): Decision | undefined {
-    // A close that cannot be stored would leave its gate open when the store is back.
-    if (!fields) return this.#effects.some(isGated) ? STORE_DOWN : undefined;
-    const { core, windowMs, unknownSession } = this.settings;
-    if (unknownSession === 'allow' && !fields.announced) return undefined;
-
-    for (const effect of this.#effects) {
-      const { gate, blocked } = effect;
-      if (blocked === 'never') continue;
-      const state = gateStateOf(fields, fieldOf(gate, this.caller.agent));
-      const mark = ownerMarkOf(this.#marks, gate.name);
-      const open = blocked === 'while-shut' && openingOf(gate, state, mark, windowMs, core.now());
-      if (!open) return gateDenial(effect, state.miss);
-    }
-    return undefined;
   }
 
   #runRules(): Awaitable<Decision | undefined> {
@@ -131,41 +94,20 @@ export class PreToolCheck {
     const { core, dryRun } = this.settings;
     const seen = this.#fields;
     if (!seen) return decision;
-    const recheck = waited && this.#effects.some(isGated);
-    if (!recheck && this.#changes(seen).size === 0) return decision;
+    const recheck = waited && this.#gates.needsState;
+    if (!recheck && this.#gates.changes(seen).size === 0) return decision;
 
     let denial: Decision | undefined;
     const stored = this.#useStore(() =>
       changeGates(core, this.caller, seen, (fields) => {
-        denial = this.#gateDenial(fields);
-        return denial && !dryRun ? new Map() : this.#changes(fields);
+        denial = this.#gates.denial(fields);
+        return denial && !dryRun ? new Map() : this.#gates.changes(fields);
       }),
     );
     return andThen(stored, () => {
       if (decision.action === 'deny') return decision;
-      return (this.#fields ? denial : this.#gateDenial(undefined)) ?? decision;
+      return (this.#fields ? denial : this.#gates.denial(undefined)) ?? decision;
     });
-  }
-
-  #changes(fields: Fields): GateChanges {
-    const { event, dialect, caller } = this;
-    const changes: GateChanges = new Map();
-    const key = () => runKeyOf(event, this.#call, dialect);
-    if (dialect.pairsBy === 'tool' && event.callId === undefined) {
-      for (const gate of this.settings.gates) {
-        const field = fieldOf(gate, caller.agent);
-        const state = gateStateOf(fields, field);
-        if (state.runs?.length) changes.set(field, abandon(state, key()));
-      }
-    }
-    for (const { gate, closes, opens } of this.#effects) {
-      if (!closes && !opens) continue;
-      const field = fieldOf(gate, caller.agent);
-      let state = changes.get(field) ?? gateStateOf(fields, field);
-      if (closes) state = close(state, ownerMarkOf(this.#marks, gate.name));
-      changes.set(field, opens ? begin(state, { ...opens, key: key() }) : state);
-    }
-    return changes;
   }
 
   #conclude(decision: Decision): Awaitable<Decision> {
@@ -208,27 +150,16 @@ export class PreToolCheck {
     return attempt(
       () => andThen(work(), ignore),
       (error) => {
-        if ((error as { code?: unknown } | null)?.code !== 'store_unavailable') throw error;
+        if (!(error instanceof StoreUnavailableError)) throw error;
         this.#fields = undefined;
       },
     );
   }
 }
 
-function isGated({ blocked, closes }: Effect): boolean {
-  return blocked !== 'never' || closes;
-}
-
 function unasked({ reason }: { reason: string }): Decision {
   const hint = "It needs a person's approval, which this harness cannot ask for. Tell the user.";
   return { action: 'deny', code: 'ask_unsupported', reason, hint };
-}
-
-/** A window has one nudge, so a denial carries it too. */
-function withNudge(decision: Decision, nudge: string | undefined): Decision {
-  if (nudge === undefined) return decision;
-  if (decision.action === 'allow') return { action: 'allow', nudge };
-  return { ...decision, hint: decision.hint ? `${decision.hint} ${nudge}` : nudge };
 }
 
 function ignore(): undefined {}

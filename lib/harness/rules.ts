@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import { type Awaitable, isPending } from '../awaitable.js';
 import type { Call, ToolCall } from './call.js';
-import type { Decision } from './dialects/dialect.js';
+import type { Decision } from './decision.js';
 
 export type RuleResult = undefined | { deny: string } | { ask: string };
 

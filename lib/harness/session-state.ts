@@ -5,7 +5,7 @@ import { agentsOf, gateStateOf, listSessions, readSession } from '../registry/ha
 import type { Fields } from '../store/contract.js';
 import { fieldOf, openingOf } from './gates/transitions.js';
 import type { HarnessSettings } from './options.js';
-import type { SessionFields } from './session.js';
+import type { SessionFields } from './session-record.js';
 
 const MAX_LISTED_SESSIONS = 1000;
 

@@ -1,5 +1,6 @@
+import { type Decision, wordsOf } from '../decision.js';
 import { toolNamed } from '../tools.js';
-import { type Decision, type Dialect, wordsOf } from './dialect.js';
+import type { Dialect } from './dialect.js';
 import { nativeReader } from './native.js';
 import { isObject } from './payload.js';
 

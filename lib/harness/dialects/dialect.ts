@@ -1,9 +1,10 @@
+import type { Decision } from '../decision.js';
 import type { Tool } from '../tools.js';
 
 /** `unproven`: reported as a success, which it may not be. `unreported`: the harness never says. */
 export type Outcome = 'success' | 'failed' | 'unproven' | 'unreported';
 
-interface SessionFields {
+interface Sender {
   /** Absent where the session's earlier events have to say. */
   harness: string | undefined;
   session: string | undefined;
@@ -11,22 +12,18 @@ interface SessionFields {
   cwd: string | undefined;
 }
 
-export interface ToolEvent extends SessionFields {
+export interface ToolEvent extends Sender {
   tool: Tool;
   input: Readonly<Record<string, unknown>>;
   callId: string | undefined;
 }
 
 export type HookEvent =
-  | (SessionFields & { phase: 'start' | 'end' | 'other' })
+  | (Sender & { phase: 'start' | 'end' | 'other' })
   | (ToolEvent & { phase: 'pre' })
   | (ToolEvent & { phase: 'post'; outcome: Outcome });
 
 export type Phase = HookEvent['phase'];
-
-export type Decision =
-  | { action: 'allow'; nudge?: string | undefined }
-  | { action: 'deny' | 'ask'; code: string; reason: string; gate?: string; hint?: string };
 
 /** How one harness words its events, and the answers that it obeys. */
 export interface Dialect {
@@ -43,9 +40,4 @@ export interface Dialect {
   answer(decision: Decision): object;
   /** Present where words for the model only reach it after the tool has run. */
   nudgeAfterTool?(nudge: string): object;
-}
-
-/** A deny or an ask in one text, as the model reads it. */
-export function wordsOf({ reason, hint }: { reason: string; hint?: string }): string {
-  return hint === undefined ? reason : `${reason} ${hint}`;
 }

@@ -1,6 +1,7 @@
 import { z } from 'zod';
+import { wordsOf } from '../decision.js';
 import { toolNamed } from '../tools.js';
-import { type Dialect, type Outcome, wordsOf } from './dialect.js';
+import type { Dialect, Outcome } from './dialect.js';
 import { nativeReader } from './native.js';
 import { isObject, nameField, parsePayload } from './payload.js';
 

@@ -1,5 +1,5 @@
 import type { Miss } from '../../registry/harness-sessions.js';
-import type { Decision } from '../dialects/dialect.js';
+import type { Decision } from '../decision.js';
 import type { Effect } from './effect.js';
 
 const MISSES: Record<Miss, string> = {
@@ -13,6 +13,12 @@ const MISSES: Record<Miss, string> = {
   unclear: 'The last attempt to open it was not recognised: run that command alone, and plainly.',
   stale: 'The last attempt to open it began before a later change, so it does not count.',
   unseen: 'The start of the last attempt to open it was not seen, so it does not count.',
+};
+
+export const STORE_DOWN: Decision = {
+  action: 'deny',
+  code: 'store_unavailable',
+  reason: "The server's store is unavailable, so this call's gates cannot be checked. Retry soon.",
 };
 
 /** Says all that the model needs in order to get past the gate. */

@@ -1,8 +1,9 @@
 import type { Run } from '../../registry/harness-sessions.js';
 import { idOf } from '../../registry/identity.js';
 import type { Call } from '../call.js';
+import type { Folders } from './folders.js';
 import type { CompiledGate } from './gate.js';
-import type { CompiledMatcher, Folders } from './matcher.js';
+import type { CompiledMatcher } from './matcher.js';
 
 /** What one call means to one gate, whatever the gate's state. */
 export interface Effect {

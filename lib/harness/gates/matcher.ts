@@ -2,11 +2,11 @@ import picomatch from 'picomatch';
 import { z } from 'zod';
 import { isPending } from '../../awaitable.js';
 import type { Call, Step, ToolCall } from '../call.js';
-import { pathUnder } from '../paths.js';
 import { Refusal } from '../refusal.js';
 import { CommandPattern, type Match } from '../shell/command-pattern.js';
 import type { ShellCommand } from '../shell/commands.js';
 import { TOOL_KINDS, type ToolKind } from '../tools.js';
+import { type Folders, pathUnder } from './folders.js';
 
 /** All the fields that are given must match. */
 export interface MatcherFields {
@@ -30,9 +30,6 @@ export interface MatcherFields {
  * const migrations: Matcher = { kind: 'write', path: 'db/migrations/**' };
  */
 export type Matcher = MatcherFields | ((call: ToolCall) => boolean);
-
-/** The folders against which a relative glob is tried. */
-export type Folders = () => readonly string[];
 
 export interface CompiledMatcher {
   anyOutcome: boolean;

@@ -1,16 +1,9 @@
-import { hash } from 'node:crypto';
 import { andThen, type Awaitable } from '../awaitable.js';
 import type { Core } from '../registry/core.js';
 import { type SessionCaller, writeSession } from '../registry/harness-sessions.js';
 import { idOf } from '../registry/identity.js';
 import type { Fields } from '../store/contract.js';
-import { Call } from './call.js';
-import type { Dialect, HookEvent, ToolEvent } from './dialects/dialect.js';
-import type { Folders } from './gates/matcher.js';
-import { foldersUpFrom, resolvePath } from './paths.js';
-import { Refusal } from './refusal.js';
-
-const UNNAMED_HARNESS = 'other';
+import type { HookEvent } from './dialects/dialect.js';
 
 /** A session's record, apart from its gates. */
 export type SessionFields = Fields & {
@@ -58,37 +51,5 @@ function traceOf(event: HookEvent, now: number): Fields | undefined {
       return { endedAt: now };
     default:
       return undefined;
-  }
-}
-
-/** `fields` are absent while the store is down. */
-export function callOf(event: ToolEvent, caller: SessionCaller, fields?: SessionFields): Call {
-  const harness = event.harness ?? fields?.harness ?? UNNAMED_HARNESS;
-  return new Call(event, harness, caller, event.cwd ?? fields?.cwd);
-}
-
-/** Claude Code's `cwd` follows a `cd`, so globs are also tried from where the session began. */
-export function foldersOf({ cwd }: Call, fields: SessionFields | undefined): Folders {
-  let folders: string[] | undefined;
-  function find(): string[] {
-    if (cwd === undefined) return [];
-    const current = resolvePath('.', cwd);
-    if (!fields) return foldersUpFrom(current);
-    return fields.cwd && fields.cwd !== cwd ? [current, resolvePath('.', fields.cwd)] : [current];
-  }
-  return () => (folders ??= find());
-}
-
-/** What ties a call's post-tool event to its pre-tool event. It keeps none of the input. */
-export function runKeyOf({ callId }: ToolEvent, call: Call, { pairsBy }: Dialect): string {
-  if (callId !== undefined) return callId;
-  const { caller, server, tool, input, paths } = call;
-  // A person may edit what a write puts in its file before it runs.
-  const subject = call.kind === 'shell' ? input.command : call.kind === 'write' ? paths : input;
-  const traits = [caller.agent, server, tool, pairsBy === 'input' ? subject : undefined];
-  try {
-    return hash('sha256', JSON.stringify(traits), 'base64url');
-  } catch {
-    throw new Refusal('event_too_large', "The tool's input is nested too deeply.");
   }
 }
