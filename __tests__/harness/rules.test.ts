@@ -118,3 +118,13 @@ test('warns of a hook that waits no longer than the rules may take', async () =>
   await as('claude', { headers: { 'X-Hook-Timeout-Ms': '5000' } }).write();
   expect(warnings).toEqual(['hook_timeout_too_short']);
 });
+
+test('an edit spends a mark that was made while its rule was waiting', async () => {
+  const { as } = await guardedApp((registry) => ({
+    gates: [TESTS],
+    rules: [({ kind }) => (kind === 'write' ? registry.mark({ principal: 'ann' }, 'tests') : null)],
+  }));
+  const agent = as('claude', { user: 'ann' });
+  expect(await agent.mayWrite()).toBe(true);
+  expect(await agent.mayRun('git push')).toBe(false);
+});

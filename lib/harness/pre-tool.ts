@@ -33,27 +33,27 @@ export class PreToolCheck {
 
   /** What the harness is to be told. */
   run(): Awaitable<Decision> {
-    const { core, flood } = this.settings;
+    const { settings, dialect, event, caller } = this;
     // Side by side, so that a slow store costs one time-out.
-    const recorded = attempt(() => recordEvent(core, this.caller, this.event), ignore);
-    return andThen(flood?.charge(this.caller, this.req), (charge) =>
+    const recorded = attempt(() => recordEvent(settings.core, caller, event), ignore);
+    return andThen(settings.flood?.charge(caller, this.req), (charge) =>
       andThen(recorded, (fields) => {
         this.#charge = charge;
         this.#fields = fields;
-        const decided = andThen(this.#readCall(), () => this.#decide());
+        this.#call = new Call(event, caller, fields);
+        this.#gates = new GateCheck(settings, dialect, event, this.#call, fields);
+        const decided = andThen(this.#readMarks(), () => this.#decide());
         return andThen(decided, (decision) => this.#conclude(decision));
       }),
     );
   }
 
-  #readCall(): Awaitable<void> {
-    const { settings, dialect, event, caller } = this;
-    this.#call = new Call(event, caller, this.#fields);
-    const gates = (this.#gates = new GateCheck(settings, dialect, event, this.#call, this.#fields));
-    if (!gates.needsState) return undefined;
-    return this.#useStore(() =>
-      andThen(readOwnerMarks(settings.core, caller.owner), (marks) => (gates.marks = marks)),
-    );
+  #readMarks(): Awaitable<void> {
+    if (!this.#gates.needsState) return undefined;
+    return this.#useStore(() => {
+      const read = readOwnerMarks(this.settings.core, this.caller.owner);
+      return andThen(read, (marks) => (this.#gates.marks = marks));
+    });
   }
 
   #decide(): Awaitable<Decision> {
@@ -68,7 +68,9 @@ export class PreToolCheck {
     return andThen(ruled, (given = ALLOW) => {
       const decision = given.action === 'ask' && !this.dialect.asks ? unasked(given) : given;
       const stopped = decision.action === 'deny' && !this.settings.dryRun;
-      return stopped ? decision : this.#commit(decision, waited);
+      if (stopped) return decision;
+      // A close has to spend a mark that was made while the rules ran.
+      return andThen(waited ? this.#readMarks() : undefined, () => this.#commit(decision, waited));
     });
   }
 
@@ -92,21 +94,18 @@ export class PreToolCheck {
    */
   #commit(decision: Decision, waited: boolean): Awaitable<Decision> {
     const { core, dryRun } = this.settings;
-    const seen = this.#fields;
-    if (!seen) return decision;
-    const recheck = waited && this.#gates.needsState;
-    if (!recheck && this.#gates.changes(seen).size === 0) return decision;
-
+    const gates = this.#gates;
     let denial: Decision | undefined;
-    const stored = this.#useStore(() =>
-      changeGates(core, this.caller, seen, (fields) => {
-        denial = this.#gates.denial(fields);
-        return denial && !dryRun ? new Map() : this.#gates.changes(fields);
-      }),
-    );
+    const stored = this.#useStore((seen) => {
+      if (!(waited && gates.needsState) && gates.changes(seen).size === 0) return undefined;
+      return changeGates(core, this.caller, seen, (fields) => {
+        denial = gates.denial(fields);
+        return denial && !dryRun ? new Map() : gates.changes(fields);
+      });
+    });
     return andThen(stored, () => {
       if (decision.action === 'deny') return decision;
-      return (this.#fields ? denial : this.#gates.denial(undefined)) ?? decision;
+      return (this.#fields ? denial : gates.denial(undefined)) ?? decision;
     });
   }
 
@@ -145,10 +144,11 @@ export class PreToolCheck {
     return core.announcedCalls.announce(this.caller, callId, paid);
   }
 
-  #useStore(work: () => Awaitable<unknown>): Awaitable<void> {
-    if (!this.#fields) return undefined;
+  #useStore(work: (seen: SessionFields) => Awaitable<unknown>): Awaitable<void> {
+    const seen = this.#fields;
+    if (!seen) return undefined;
     return attempt(
-      () => andThen(work(), ignore),
+      () => andThen(work(seen), ignore),
       (error) => {
         if (!(error instanceof StoreUnavailableError)) throw error;
         this.#fields = undefined;
