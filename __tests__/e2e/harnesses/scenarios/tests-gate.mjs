@@ -24,7 +24,8 @@ for (const harness of ['claude', 'gemini']) {
         shell('touch after-failure'),
         shell('ls missing || true'),
         shell('touch after-masked-failure'),
-        shell('ls'),
+        // Gemini tags the output of a line that runs curl.
+        shell('curl --version && ls'),
         shell('cd . && touch after-success'),
         [write(join(folder, 'a.txt'), 'a\n'), shell('touch after-edit')],
         [shell('ls'), write(join(folder, 'b.txt'), 'b\n')],
