@@ -3,7 +3,7 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
-import { afterAll, describe, expect, test } from '@jest/globals';
+import { afterAll, describe, expect, jest, test } from '@jest/globals';
 import express from 'express';
 import multer from 'multer';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
@@ -15,6 +15,7 @@ const json = () => express.json({ limit: '10mb' });
 const later = (_req, _res, next) => setImmediate(() => next());
 const typed = (type, body, headers) => ({ body, headers: { 'Content-Type': type, ...headers } });
 const binary = (body) => typed('application/octet-stream', body);
+const gzipped = (text) => typed('application/json', gzipSync(text), { 'Content-Encoding': 'gzip' });
 const sha = (bytes) => createHash('sha256').update(bytes).digest('hex');
 const echo = (req, res) => res.json(req.body);
 
@@ -25,10 +26,11 @@ async function digestBody(req, res) {
 }
 
 /** As fetch sends it, with a new boundary each time. */
-async function form(content, fields = { title: 'report' }, name = 'a.bin') {
+async function form(content, fields = { title: 'report' }, name = 'a.bin', after = {}) {
   const data = new FormData();
   for (const [field, value] of Object.entries(fields)) data.set(field, value);
   data.set('file', new Blob([content]), name);
+  for (const [field, value] of Object.entries(after)) data.set(field, value);
   const encoded = new Response(data);
   return typed(encoded.headers.get('content-type'), Buffer.from(await encoded.arrayBuffer()));
 }
@@ -53,6 +55,7 @@ describe.each([
     ['a byte-order mark', { body: `\ufeff${clean}` }],
     ['escapes', { body: clean.replace('世', '\\u4e16') }],
     ['a null key field', { body: clean.replace('{', '{"idempotencyKey":null,') }],
+    ['compression', gzipped(clean)],
     ['a charset', typed('Application/JSON; charset=UTF-8', clean)],
     ['UTF-16', typed('application/json; charset=utf-16le', Buffer.from(clean, 'utf16le'))],
   ])('JSON with %s is the same write', async (_, sent) => {
@@ -157,11 +160,9 @@ describe('a body that is not parsed yet', () => {
 
   test('may be compressed', async () => {
     const { send } = await unparsed({ after: [json()], handler: echo });
-    const sent = (text) =>
-      typed('application/json', gzipSync(text), { 'Content-Encoding': 'gzip' });
-    expect((await send(sent('[1]'))).text).toBe('[1]');
-    expect((await send(sent('[1]'))).replayed).toBe(true);
-    expect((await send(sent('[2]'))).status).toBe(422);
+    expect((await send(gzipped('[1]'))).text).toBe('[1]');
+    expect((await send(gzipped('[1]'))).replayed).toBe(true);
+    expect((await send(gzipped('[2]'))).status).toBe(422);
   });
 
   test('with no key, leaves the connection usable when nobody reads it', async () => {
@@ -216,12 +217,20 @@ test('a key in a form field counts after multer', async () => {
 
 describe('a body key that the mounting order hides', () => {
   const parsers = [json(), express.urlencoded({ extended: false }), multer().any()];
+  const large = 'x'.repeat(2e6);
   const early = () => guardedApp({ before: [], after: parsers, handler: echo });
 
   test.each([
     ['JSON', () => ({ body: { idempotencyKey: 'a' } })],
     ['a form', () => typed('application/x-www-form-urlencoded', 'n=1&idempotencyKey=a')],
     ['an upload', () => form(randomBytes(2e6), { idempotencyKey: 'a' })],
+    ['compressed JSON', () => gzipped('{"idempotencyKey":"a"}')],
+    ['the start of large JSON', () => ({ body: { idempotencyKey: 'a', text: large } })],
+    [
+      'the end of large JSON',
+      () => ({ body: `{"a":["${large}\\"]"] ,\r\n "idempotencyKey" : "a"}` }),
+    ],
+    ['the end of an upload', () => form(randomBytes(2e6), {}, 'a.bin', { idempotencyKey: 'a' })],
   ])('in %s is refused with the fix, and does not run', async (_, make) => {
     const { send, runs, warnings } = await early();
     const { body, headers } = await make();
@@ -235,19 +244,39 @@ describe('a body key that the mounting order hides', () => {
     expect([runs, warnings]).toEqual([[], ['idempotency_key_hidden']]);
   });
 
-  test('in a body too large to look at is reported once the app has parsed it', async () => {
+  test('that shows late leaves the app free to answer what it takes for an abort', async () => {
+    const failed = jest.fn((res) => res.status(400).json({ aborted: true }));
+    const upload = multer({ dest: folder }).any();
+    const handler = (req, res) => upload(req, res, () => failed(res));
+    const { send } = await guardedApp({ before: [], handler });
+    const sent = await form(randomBytes(3e6), {}, 'a.bin', { idempotencyKey: 'a' });
+    expect((await send({ ...sent, key: null })).code).toBe('idempotency_key_hidden');
+    await eventually(() => failed.mock.calls.length > 0);
+    expect(failed).toHaveReturned();
+  });
+
+  test('in a compressed body too large to look at is reported once the app has parsed it', async () => {
     const { send, warnings } = await early();
-    await send({ key: null, body: { text: 'x'.repeat(2e6), idempotencyKey: 'a' } });
+    await send({ key: null, ...gzipped(JSON.stringify({ large, idempotencyKey: 'a' })) });
     await eventually(() => warnings.length > 0);
     expect(warnings).toEqual(['idempotency_key_hidden']);
   });
 
-  test('is not mistaken for a nested or null field', async () => {
-    const { send, warnings } = await early();
-    const body = { idempotencyKey: null, inner: { idempotencyKey: 'a' } };
-    expect((await send({ key: null, body })).text).toBe(JSON.stringify(body));
-    expect(warnings).toEqual([]);
-  });
+  test.each([0, 2e6])(
+    'is not mistaken for a nested, quoted or null field, beside %i bytes',
+    async (size) => {
+      const { send, warnings } = await early();
+      const body = {
+        text: `${'x'.repeat(size)}\\",{"idempotencyKey":"a"`,
+        idempotencyKey: null,
+        inner: { first: [], idempotencyKey: 'a' },
+        name: 'idempotencyKey',
+        idempotencyKeys: 1,
+      };
+      expect((await send({ key: null, body })).text).toBe(JSON.stringify(body));
+      expect(warnings).toEqual([]);
+    },
+  );
 });
 
 const swallow = (req, _res, next) => req.resume().on('end', next);

@@ -8,6 +8,7 @@ import { ledgerOf } from './ledger.js';
 import { type IdempotencyKeyOptions, parseIdempotencyOptions } from './options.js';
 import { type Refusal, refusal } from './refusals.js';
 import { type Body, inspectBody } from './request/body.js';
+import { watchForHiddenKey } from './request/hidden-key.js';
 import { runOnce, type RunResult } from './run.js';
 
 export interface IdempotencyGuard extends RequestHandler {
@@ -49,18 +50,19 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
     ...refusal('idempotency_key_missing'),
     detail: `This write needs an idempotency key. Send a unique one in the ${header} header.`,
   };
+  const hidden = refusal('idempotency_key_hidden');
 
   function keyOf(inHeader: KeyReading, body: Body): KeyReading {
-    if (body.hidesKey) return refusal('idempotency_key_hidden');
+    if (body.hidesKey) return hidden;
     return agreed(inHeader, keyInBody(body.value, bodyField)) ?? (required ? missing : undefined);
   }
 
-  /** A key too far into an unparsed body shows only after the app has parsed it. */
-  function watchForHiddenKey(req: Marked, res: Response): void {
-    res.once('close', () => {
-      if (req[taken] || keyInBody(req.body, bodyField) === undefined) return;
-      const { code, detail } = refusal('idempotency_key_hidden');
-      core.warn(code, detail, req);
+  function passUnkeyed(req: Marked, res: Response, body: Body, next: NextFunction): void {
+    if (!bodyField || body.state !== 'unread') return next();
+    watchForHiddenKey(req, res, bodyField, {
+      pass: next,
+      refuse: () => new Exchange(settings, ledger, req, res).refuse(hidden),
+      missed: () => req[taken] ?? core.warn(hidden.code, hidden.detail, req),
     });
   }
 
@@ -74,10 +76,7 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
       // The client went while we looked at its body, which the app's parser would now skip.
       if (isPending(inspected) && req.readableAborted) return;
       const key = keyOf(inHeader, body);
-      if (key === undefined) {
-        if (bodyField && body.state === 'unread') watchForHiddenKey(req, res);
-        return next();
-      }
+      if (key === undefined) return passUnkeyed(req, res, body, next);
       req[taken] = true;
       const exchange = new Exchange(settings, ledger, req, res);
       return typeof key === 'object' ? exchange.refuse(key) : exchange.serve(key, body, next);

@@ -2,13 +2,10 @@ import type { Request, Response } from 'express';
 import type { Awaitable } from '../../awaitable.js';
 import { keyInBody } from '../key.js';
 import { describeFiles } from './files.js';
-import { drainUnread, tapBody } from './tap.js';
+import { keyFinder } from './key-finder.js';
+import { FORM_TYPE, JSON_TYPE, MULTIPART_TYPE } from './media-types.js';
+import { peek, PEEK_BYTES } from './peek.js';
 
-/** How much of an unparsed body we look at before the app's own parser does. */
-const PEEK_BYTES = 2 ** 20;
-const JSON_TYPE = /^application\/(?:[^;]*\+)?json\s*(?:;|$)/i;
-const FORM_TYPE = /^application\/x-www-form-urlencoded/i;
-const MULTIPART_TYPE = /^multipart\//i;
 const CHARSET = /;\s*charset\s*=\s*"?([\w-]+)/i;
 /** `JSON.parse` rounds such a number, and the handler's parser may not. */
 const LONG_INTEGER = /\d{16,}/g;
@@ -17,7 +14,7 @@ export type Body = {
   /** Its data, as far as that is known. */
   value?: unknown;
   /** It has the key field, but the app's parser has not run yet. */
-  hidesKey?: boolean;
+  hidesKey?: boolean | undefined;
 } & (
   | { state: 'known'; /** What else tells it from another body. */ extra?: unknown }
   /** It can only be compared byte for byte, as it streams. */
@@ -38,8 +35,9 @@ export function inspectBody(
   const sent = headers['transfer-encoding'] !== undefined || Number(headers['content-length']) > 0;
   if (!sent) return { state: 'known', value };
   const type = headers['content-type'] ?? '';
-  if (!req.readableDidRead && !req.readableEnded)
+  if (!req.readableDidRead && !req.readableEnded) {
     return inspectUnread(req, res, type, field, keyed);
+  }
 
   if (MULTIPART_TYPE.test(type) && isPlain(value)) {
     const wanted = keyed || keyInBody(value, field) !== undefined;
@@ -69,35 +67,16 @@ function inspectUnread(
   keyed: boolean,
 ): Awaitable<Body> {
   const isJson = JSON_TYPE.test(type);
-  const mayHideKey =
-    field && !keyed && (isJson || FORM_TYPE.test(type) || MULTIPART_TYPE.test(type));
+  const findsKey = field && !keyed ? keyFinder(type, field) : undefined;
   // A flowing body would pass the app's parser by while we waited.
-  const legible = !req.readableFlowing && req.headers['content-encoding'] === undefined;
-  if (!legible || !(mayHideKey || (isJson && keyed))) return { state: 'unread' };
+  if (req.readableFlowing || !(findsKey || (isJson && keyed))) return { state: 'unread' };
 
-  return peek(req, res).then(({ bytes, whole }): Body => {
-    if (!isJson) return { state: 'unread', hidesKey: !!field && formHas(bytes, type, field) };
-    const body = whole ? parseJson(bytes, type) : undefined;
-    if (!body) return { state: 'unread' };
+  return peek(req, res).then((bytes): Body => {
+    const body = bytes && isJson ? parseJson(bytes, type) : undefined;
+    if (!body) return { state: 'unread', hidesKey: bytes && findsKey?.(bytes) };
     // A key that we honoured here would go unseen in the first body too large to look at.
     return { ...body, hidesKey: !keyed && keyInBody(body.value, field) !== undefined };
   });
-}
-
-async function peek(req: Request, res: Response): Promise<{ bytes: Buffer; whole: boolean }> {
-  const chunks: Buffer[] = [];
-  let length = 0;
-  const arrived = tapBody(req, (chunk) => {
-    chunks.push(chunk);
-    return (length += chunk.length) < PEEK_BYTES;
-  });
-  if (!req.complete && length < PEEK_BYTES) {
-    // Asking for more than there is takes nothing, and lets the stream buffer that much.
-    req.read(PEEK_BYTES);
-    res.once('finish', () => drainUnread(req));
-  }
-  const whole = await arrived;
-  return { bytes: Buffer.concat(chunks.splice(0)), whole };
 }
 
 /** JSON that reached us as text or bytes. Undefined where only the bytes can be trusted. */
@@ -113,12 +92,6 @@ function parseJson(source: string | Buffer, type: string): Body | undefined {
   } catch {
     return undefined;
   }
-}
-
-function formHas(bytes: Buffer, type: string, field: string): boolean {
-  return FORM_TYPE.test(type)
-    ? new URLSearchParams(bytes.toString()).has(field)
-    : bytes.includes(`form-data; name="${field}"\r\n`);
 }
 
 function isPlain(value: unknown): value is object {

@@ -3,11 +3,12 @@ import type { IncomingMessage } from 'node:http';
 /**
  * Shows `onChunk` an unread body as it arrives, and takes nothing from the stream, so whoever
  * reads it later gets it whole. Resolves to true at the body's end, and to false if the client
- * goes first or `onChunk` returns false.
+ * goes first or `onChunk` returns false. If `withholdEnd` returns true, the stream never ends.
  */
 export function tapBody(
   req: IncomingMessage,
   onChunk: (chunk: Buffer) => boolean,
+  withholdEnd?: () => boolean,
 ): Promise<boolean> {
   // `read` and `unshift` would mark the stream as disturbed, and `fetch` refuses such a body.
   const { readableBuffer } = req as unknown as { readableBuffer: Iterable<Buffer | string> };
@@ -27,6 +28,7 @@ export function tapBody(
     req.once('close', () => stop(false));
     req.push = (chunk: Buffer | null, encoding) => {
       if (tapping && (chunk === null || !onChunk(chunk))) stop(chunk === null);
+      if (chunk === null && withholdEnd?.()) return false;
       return push(chunk, encoding);
     };
   });
