@@ -54,6 +54,12 @@ export function replayHead(res: ServerResponse, encoded: string): void {
   res.setHeader('Idempotent-Replayed', 'true');
 }
 
+/** The coding that was picked to suit the request's `Accept-Encoding`, as compression() does. */
+export function negotiatedCoding(headers: OutgoingHttpHeaders): string | undefined {
+  const coding = headers['content-encoding']?.toString();
+  return coding && /accept-encoding/i.test(String(headers.vary)) ? coding : undefined;
+}
+
 /** `writeHead` takes an object, a list of pairs, or names and values in one flat list. */
 function byName(given: object): OutgoingHttpHeaders {
   const list: unknown[] = Array.isArray(given) ? given : Object.entries(given);

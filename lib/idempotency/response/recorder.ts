@@ -1,8 +1,9 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
+import type { Readable } from 'node:stream';
 import { andThen, type Awaitable, isPending } from '../../awaitable.js';
 import type { Claim } from '../claim.js';
-import { encodeHead, headOf, type ResponseHead } from './head.js';
+import { encodeHead, headOf, negotiatedCoding, type ResponseHead } from './head.js';
 
 type Method = (this: ServerResponse, ...args: unknown[]) => unknown;
 type Writer = Record<'writeHead' | 'write' | 'end', Method>;
@@ -24,7 +25,8 @@ export class Recorder {
   /** Calls that wait for the store, so that no client has an answer that a retry would miss. */
   #held: (() => unknown)[] | undefined;
   #congested = false;
-  #gone = false;
+  /** A compression() after us drops whatever the handler writes once the client has gone. */
+  #compressed = false;
   readonly #earlier: OutgoingHttpHeaders;
 
   constructor(
@@ -64,8 +66,10 @@ export class Recorder {
     if (this.#held) return this.#held.push(() => write.apply(res, args)) > 0;
 
     const flowing = write.apply(res, args);
+    // With no client Node leaves the head open, and an error page would pass for the answer's end.
+    if (res.destroyed && !res.headersSent) res.writeHead(res.statusCode);
     // With no client there is no `drain`, and a handler that waited for it would never end.
-    if (this.#gone && this.#state === 'recording' && this.claim.recording) return true;
+    if (res.destroyed && this.#state === 'recording' && this.claim.recording) return true;
     this.#congested = flowing === false;
     return flowing;
   }
@@ -91,6 +95,7 @@ export class Recorder {
       return void this.claim.release();
     }
     this.#state = 'recording';
+    this.#compressed = negotiatedCoding(head.headers) !== undefined;
     if (hasBody(this.res, head.status)) {
       this.#owed = Number(head.headers['content-length'] ?? Infinity);
     }
@@ -129,13 +134,32 @@ export class Recorder {
   #onClose(socket: Socket): void {
     if (this.#state === 'over') return;
     const { res, claim } = this;
-    this.#gone = true;
+    // The app destroyed the response with an error, as `pipeline` does when its source fails.
+    if (res.errored) return this.#breakOff(500);
     claim.abandon();
     if (this.#congested) res.emit('drain');
-    // Neither Express after a throw, nor a pipe that has lost its client, will ever call `end`.
-    const cutByServer = !socket.readableEnded && (!socket.errored || res.errored);
-    if (cutByServer) claim.stall();
-    res.once('unpipe', () => claim.stall());
+    // After a throw that follows the first write, Express cuts the socket and never calls `end`.
+    const cutByServer = !socket.readableEnded && !socket.errored;
+    if (cutByServer || this.#compressed) claim.stall();
+    // A pipe stops when its client goes, and `sendFile` destroys a source that it pipes later.
+    res.on('unpipe', (source) => this.#onSourceGone(source));
+    res.on('pipe', (source) => source.once('close', () => this.#onSourceGone(source)));
+  }
+
+  #onSourceGone(source: Readable): void {
+    if (source.readableEnded) return;
+    const error: NodeJS.ErrnoException | null = source.errored;
+    const failed = error && error.code !== 'ERR_STREAM_PREMATURE_CLOSE';
+    this.#breakOff(failed ? 500 : this.res.statusCode);
+  }
+
+  /** The rest of the answer will never come. `status` stands for one that had not begun. */
+  #breakOff(status: number): void {
+    if (this.#state === 'waiting') this.#begin({ status, phrase: '', headers: {} }, true);
+    if (this.#state !== 'recording') return;
+    this.#state = 'over';
+    this.claim.lose();
+    void this.claim.end();
   }
 }
 
