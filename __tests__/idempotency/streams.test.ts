@@ -1,11 +1,8 @@
 import { once } from 'node:events';
 import { PassThrough, pipeline } from 'node:stream';
-import { randomBytes } from 'node:crypto';
 import { describe, expect, test } from '@jest/globals';
-import compression from 'compression';
-import express from 'express';
 import { memoryStore } from 'sessionward';
-import { disconnect, eventually, guardedApp } from './guarded-app.js';
+import { disconnect, guardedApp } from './guarded-app.js';
 import { STORES } from './stores.js';
 
 const MIB = 2 ** 20;
@@ -169,30 +166,6 @@ test('silence is no fault while the first client stays', async () => {
   expect((await follower.done).status).toBe(200);
 });
 
-test('a follower behind compression() gets each event as it is written', async () => {
-  const { url, run } = await guardedApp({ handler: null, before: [compression(), express.json()] });
-  const post = () => fetch(url, { method: 'POST', headers: { 'Idempotency-Key': 'k' } });
-  const first = post();
-  const { res } = await run(1);
-  res.type('text/event-stream').write('one;');
-  res.flush();
-  await first;
-  const follower = await post();
-  expect(follower.headers.get('content-encoding')).toBe('gzip');
-  expect(Buffer.from((await follower.body.getReader().read()).value).toString()).toBe('one;');
-});
-
-test('with compression() after it, an answer written for a client that has gone is kept', async () => {
-  const { begin, send, run } = await guardedApp({ handler: null, after: [compression()] });
-  const sent = { headers: { 'Accept-Encoding': 'gzip' } };
-  const first = begin(sent);
-  const { res } = await run(1);
-  await disconnect(first, res);
-  const text = randomBytes(100_000).toString('hex');
-  res.send(text);
-  expect(await send(sent)).toMatchObject({ text, replayed: true });
-});
-
 test('an answer that the store has no room for still never runs again', async () => {
   const { send } = await guardedApp({
     store: memoryStore({ maxIdempotencyBytes: 2000 }),
@@ -200,27 +173,4 @@ test('an answer that the store has no room for still never runs again', async ()
   });
   expect((await send()).bytes).toHaveLength(2000);
   expect(await send()).toMatchObject(NOT_REPLAYABLE);
-});
-
-test('unfinished answers hold 128 MiB in all, and the largest gives way', async () => {
-  const { begin, send, run, registry, clock } = await guardedApp({
-    handler: null,
-    maxResponseBytes: 128 * MIB,
-  });
-  const held = async () => Math.floor((await registry.snapshot()).idempotency.bytes / MIB);
-  const responses = [];
-  for (const [key, size] of Object.entries({ large: 100, medium: 27, small: 2 })) {
-    const client = begin({ key });
-    const { res } = await run(responses.length + 1);
-    await disconnect(client, res);
-    res.write(Buffer.alloc(size * MIB));
-    responses.push(res);
-  }
-  expect(await held()).toBe(29);
-  expect(await send({ key: 'large' })).toMatchObject(NOT_REPLAYABLE);
-  responses[2].end();
-  expect((await send({ key: 'small' })).bytes).toHaveLength(2 * MIB);
-
-  clock.advance(600_000);
-  await eventually(async () => (await held()) === 0);
 });

@@ -1,7 +1,8 @@
 import { andThen, type Awaitable } from '../awaitable.js';
 import type { Core } from '../registry/core.js';
 import type { Lease, Terms } from './lease.js';
-import { type OpenRecordings, Recording } from './recording.js';
+import type { OpenRecordings } from './open-recordings.js';
+import { Recording } from './recording.js';
 import type { Rules, Stored } from './write.js';
 
 /** What a claim needs of the place that keeps it. */
@@ -35,7 +36,11 @@ export class Claim {
     readonly lease: Lease,
     private readonly rules: Rules,
   ) {
-    this.recording = new Recording(rules.maxResponseBytes, () => this.lose());
+    this.recording = new Recording(rules.maxResponseBytes);
+  }
+
+  get holder(): string {
+    return this.lease.write.holder;
   }
 
   get expired(): boolean {
@@ -69,7 +74,7 @@ export class Claim {
     if (!recording) return;
     if (!recording.append(chunk, encoding)) return this.lose();
     if (ending) return;
-    this.keeper.recordings.charge(recording);
+    this.keeper.recordings.charge(this, recording.capacity);
     this.#heard();
   }
 
@@ -113,7 +118,7 @@ export class Claim {
 
   /** An abandoned answer counts as broken off from now, until the handler writes again. */
   stall(): void {
-    if (this.state !== 'accepted' || this.patienceMs <= 0) return;
+    if (this.state !== 'accepted') return;
     this.#brokenAt = -Infinity;
     void this.#save();
     this.#notify();
@@ -138,7 +143,7 @@ export class Claim {
   }
 
   #discard(): void {
-    if (this.recording) this.keeper.recordings.discharge(this.recording);
+    this.keeper.recordings.discharge(this);
     this.recording = undefined;
   }
 
@@ -159,7 +164,7 @@ export class Claim {
           return this.#saveNow();
         }
         if (!final) return outcome === 'unmet' ? this.keeper.dropKey(this) : undefined;
-        if (this.recording) this.keeper.recordings.discharge(this.recording);
+        this.keeper.recordings.discharge(this);
         this.keeper.forget(this);
       },
       () => void (this.#unsaved = true),
@@ -182,7 +187,7 @@ export class Claim {
   #terms(): Terms {
     const { ttlMs, maxKeysPerSession } = this.rules;
     if (this.state === 'ended') return { ttlMs, maxPerSession: maxKeysPerSession };
-    // An accepted write outlives its holder, or a crash would let it run again.
+    // An accepted write outlives its instance, or a crash would let it run again.
     const wanted = this.state === 'running' ? this.lease.ms : this.lease.ms + ttlMs;
     const left = Math.max(1, Math.ceil(this.#expiresAt - this.keeper.core.now()));
     return { ttlMs: Math.min(wanted, left), pinned: true };

@@ -1,8 +1,12 @@
 import type { Core, Part, Snapshot } from '../registry/core.js';
 import { Claim, type ClaimKeeper } from './claim.js';
 import { type Lease, RENEW_EVERY_MS } from './lease.js';
-import { OpenRecordings } from './recording.js';
+import { OpenRecordings } from './open-recordings.js';
+import { Totals } from './totals.js';
 import type { Rules } from './write.js';
+
+/** A running claim is never evicted, so no holder may fill the store with them. About 6 MB. */
+const MAX_RUNNING_PER_HOLDER = 10_000;
 
 /** The claims that run in this process, and the one timer that tends them all. */
 export class Claims implements ClaimKeeper, Part {
@@ -10,6 +14,7 @@ export class Claims implements ClaimKeeper, Part {
   readonly #byId = new Map<string, Claim>();
   /** Their keys are gone, but duplicates that were waiting already still get their answers. */
   readonly #keyless = new Set<Claim>();
+  readonly #running = new Totals();
   #timer: NodeJS.Timeout | undefined;
   #closed = false;
 
@@ -24,26 +29,27 @@ export class Claims implements ClaimKeeper, Part {
     return undefined;
   }
 
-  open(lease: Lease, rules: Rules): Claim {
+  /** Undefined if the lease's holder has too many running already. */
+  open(lease: Lease, rules: Rules): Claim | undefined {
+    const { id, holder } = lease.write;
+    if (this.#running.of(holder) >= MAX_RUNNING_PER_HOLDER) return undefined;
+    this.#running.add(holder, 1);
     const claim = new Claim(this, lease, rules);
-    const superseded = this.#byId.get(lease.write.id);
+    const superseded = this.#byId.get(id);
     if (superseded) this.dropKey(superseded);
-    this.#byId.set(lease.write.id, claim);
+    this.#byId.set(id, claim);
     if (this.core.store.shared) this.startTending();
     return claim;
   }
 
   dropKey(claim: Claim): void {
-    if (this.#byId.get(claim.lease.write.id) !== claim) return;
-    this.forget(claim);
+    if (!this.#unlist(claim)) return;
     this.#keyless.add(claim);
     void claim.lease.surrender();
   }
 
   forget(claim: Claim): void {
-    const { id } = claim.lease.write;
-    if (this.#byId.get(id) === claim) this.#byId.delete(id);
-    else this.#keyless.delete(claim);
+    if (this.#unlist(claim) || this.#keyless.delete(claim)) this.#running.add(claim.holder, -1);
   }
 
   startTending(): void {
@@ -68,6 +74,12 @@ export class Claims implements ClaimKeeper, Part {
   close(): void {
     this.#closed = true;
     this.#stopTending();
+  }
+
+  /** Returns whether the claim still had its key. */
+  #unlist(claim: Claim): boolean {
+    const { id } = claim.lease.write;
+    return this.#byId.get(id) === claim && this.#byId.delete(id);
   }
 
   #tend(): void {

@@ -1,7 +1,7 @@
 import type { NextFunction, Request, Response } from 'express';
 import { andThen, type Awaitable } from '../awaitable.js';
 import { sendProblem } from '../http/problem.js';
-import { isLocal } from '../registry/address.js';
+import { addressOf, isLocal } from '../registry/address.js';
 import type { Caller } from '../registry/caller.js';
 import { ANONYMOUS, credentialOwner } from '../registry/credentials.js';
 import type { Claim } from './claim.js';
@@ -12,6 +12,7 @@ import type { IdempotencySettings } from './options.js';
 import { type Refusal, refusal } from './refusals.js';
 import type { Body } from './request/body.js';
 import { Upload } from './request/upload.js';
+import { splitUrl } from './request/url.js';
 import { Recorder } from './response/recorder.js';
 import { follow, replay } from './response/replay.js';
 import { writeOf } from './write.js';
@@ -30,10 +31,13 @@ export class Exchange {
     private readonly res: Response,
   ) {
     const { identityOf, callerOf } = settings.core.callers;
-    // Not `callerOf(req)`: the address is dear, and an event finds it only if someone listens.
-    const { principal, session, agent } = identityOf(req);
-    const owner = principal === undefined ? credentialOwner(req) : undefined;
-    this.#caller = callerOf({ principal, session, agent, owner });
+    // Not `callerOf(req)`: the address is dear, and nothing of a principal's depends on it.
+    const identity = identityOf(req);
+    this.#caller = callerOf(
+      identity.principal === undefined
+        ? { ...identity, owner: credentialOwner(req), address: addressOf(req) }
+        : identity,
+    );
   }
 
   serve(key: string, body: Body, next: NextFunction): Awaitable<void> {
@@ -130,16 +134,4 @@ export class Exchange {
       this.req,
     );
   }
-}
-
-/** The path, and the query in order of name. Values of one name keep their order. */
-function splitUrl(url: string): [string, string] {
-  const at = url.indexOf('?');
-  if (at === -1) return [url, ''];
-  const pairs = url
-    .slice(at + 1)
-    .split('&')
-    .map((pair) => ({ pair, name: pair.split(/[=[]|%5B/i, 1)[0]! }))
-    .sort((a, b) => Number(a.name > b.name) - Number(a.name < b.name));
-  return [url.slice(0, at), pairs.map(({ pair }) => pair).join('&')];
 }

@@ -3,9 +3,9 @@ import type { Core } from '../registry/core.js';
 import type { Change, Written } from '../store/contract.js';
 import type { Stored, Write } from './write.js';
 
-/** Shorter than the default `waitMs`, so that a waiting duplicate outlasts a killed holder. */
+/** Shorter than the default `waitMs`, so that a waiting duplicate outlasts a killed instance. */
 const SHARED_LEASE_MS = 8000;
-/** A private store dies with the holder, so there the lease need never run out. */
+/** A private store dies with its process, so there the lease need never run out. */
 const PRIVATE_LEASE_MS = 365 * 24 * 3_600_000;
 export const RENEW_EVERY_MS = SHARED_LEASE_MS / 4;
 

@@ -9,7 +9,7 @@ import { type Refusal, refusal } from './refusals.js';
 import { WaitingRoom } from './waiting-room.js';
 import type { Answer, Rules, Stored, Write } from './write.js';
 
-/** Another instance's claim is polled, since a holder that was killed announces nothing. */
+/** Another instance's claim is polled, since one that was killed announces nothing. */
 const FIRST_POLL_MS = 10;
 const SLOWEST_POLL_MS = 250;
 
@@ -20,7 +20,7 @@ export type Admission =
   | { outcome: 'follow'; claim: Claim }
   | Refusal;
 
-/** With no `claim`, the key's holder is elsewhere. */
+/** With no `claim`, the write runs on another instance. */
 type Attempt = Admission | { outcome: 'busy'; claim?: Claim };
 
 const ledgers = new WeakMap<Core, Ledger>();
@@ -56,10 +56,13 @@ export class Ledger {
     const lease = new Lease(this.core, write);
     return andThen(
       lease.take(),
-      (written): Attempt => {
+      (written): Awaitable<Attempt> => {
         if (written.outcome === 'full') return refusal('idempotency_store_full');
         if (written.outcome === 'unmet') return this.#judge(written.fields as Stored, write);
-        return { outcome: 'claimed', claim: this.#claims.open(lease, rules) };
+        // Only now is it known to be no replay, which a holder at its limit still gets.
+        const claim = this.#claims.open(lease, rules);
+        if (claim) return { outcome: 'claimed', claim };
+        return andThen(lease.surrender(), () => refusal('idempotency_too_many_running'));
       },
       (error) => {
         // A write that timed out may still land.
@@ -85,7 +88,7 @@ export class Ledger {
   async #wait(
     write: Write,
     rules: Rules,
-    holder: Claim | undefined,
+    rival: Claim | undefined,
     client: EventEmitter | undefined,
   ): Promise<Admission> {
     let waiting = true;
@@ -94,7 +97,7 @@ export class Ledger {
       waiting = false;
       wake();
     };
-    const leave = this.waitingRoom.enter(write.id, giveUp);
+    const leave = this.waitingRoom.enter(write, giveUp);
     if (!leave) return refusal('idempotency_in_progress');
     const deadline = setTimeout(giveUp, rules.waitMs);
     client?.once('close', giveUp);
@@ -102,16 +105,16 @@ export class Ledger {
     try {
       for (let pollMs = FIRST_POLL_MS; waiting; pollMs = Math.min(2 * pollMs, SLOWEST_POLL_MS)) {
         const woken = new Promise<void>((resolve) => (wake = resolve));
-        const cancel = wakeOnChange(holder, write, pollMs, wake);
+        const cancel = wakeOnChange(rival, write, pollMs, wake);
         await woken;
         cancel();
         if (!waiting) break;
 
-        const attempt = await (holder && holder.state !== 'released'
-          ? judgeClaim(holder, write)
+        const attempt = await (rival && rival.state !== 'released'
+          ? judgeClaim(rival, write)
           : this.#attempt(write, rules));
         if (attempt.outcome !== 'busy') return attempt;
-        holder = attempt.claim;
+        rival = attempt.claim;
       }
       return refusal('idempotency_in_progress');
     } finally {
@@ -133,16 +136,16 @@ function judgeClaim(claim: Claim, write: Write): Attempt {
 }
 
 function wakeOnChange(
-  holder: Claim | undefined,
+  rival: Claim | undefined,
   write: Write,
   pollMs: number,
   wake: () => void,
 ): () => void {
-  if (!holder) {
+  if (!rival) {
     const poll = setTimeout(wake, pollMs);
     return () => clearTimeout(poll);
   }
-  // The holder may have moved on since it was found busy.
-  if (judgeClaim(holder, write).outcome !== 'busy') wake();
-  return holder.watch(wake);
+  // The rival may have moved on since it was found busy.
+  if (judgeClaim(rival, write).outcome !== 'busy') wake();
+  return rival.watch(wake);
 }

@@ -1,5 +1,3 @@
-/** Room for all of one registry's answers that are still being written. */
-const MAX_OPEN_BYTES = 128 * 2 ** 20;
 const EMPTY = Buffer.alloc(0);
 
 /**
@@ -10,11 +8,7 @@ export class Recording {
   length = 0;
   #buffer = EMPTY;
 
-  constructor(
-    private readonly maxBytes: number,
-    /** Gives this recording up, to make room for others. */
-    readonly evict: () => void,
-  ) {}
+  constructor(private readonly maxBytes: number) {}
 
   get capacity(): number {
     return this.#buffer.length;
@@ -51,29 +45,5 @@ export class Recording {
     const buffer = Buffer.allocUnsafeSlow(capacity);
     if (this.length > 0) this.#buffer.copy(buffer, 0, 0, this.length);
     this.#buffer = buffer;
-  }
-}
-
-/** Bounds the memory of recordings that the store does not hold yet. The largest gives way. */
-export class OpenRecordings {
-  bytes = 0;
-  readonly #charged = new Map<Recording, number>();
-
-  charge(recording: Recording): void {
-    this.bytes += recording.capacity - (this.#charged.get(recording) ?? 0);
-    this.#charged.set(recording, recording.capacity);
-    while (this.bytes > MAX_OPEN_BYTES) {
-      let largest = recording;
-      for (const other of this.#charged.keys()) {
-        if (other.capacity > largest.capacity) largest = other;
-      }
-      this.discharge(largest);
-      largest.evict();
-    }
-  }
-
-  discharge(recording: Recording): void {
-    this.bytes -= this.#charged.get(recording) ?? 0;
-    this.#charged.delete(recording);
   }
 }

@@ -46,6 +46,11 @@ const REASONS = {
     status: 422,
     detail: 'This idempotency key was used with another query or body. Use a new key.',
   },
+  idempotency_too_many_running: {
+    status: 429,
+    detail: 'Too many of your keyed writes are still running. This one did not run.',
+    retryAfterMs: RETRY_AFTER_MS,
+  },
   idempotency_body_consumed: {
     status: 500,
     detail:

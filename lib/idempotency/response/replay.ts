@@ -1,15 +1,16 @@
-import type { ServerResponse } from 'node:http';
+import { pipeline, type Writable } from 'node:stream';
+import type { Response } from 'express';
 import type { Claim } from '../claim.js';
+import { codingNamed } from '../content-codings.js';
 import type { WaitingRoom } from '../waiting-room.js';
 import type { Answer } from '../write.js';
-import { replayHead } from './head.js';
+import { negotiatedCoding, replayHead } from './head.js';
 
 /** compression() adds `flush`, and holds a stream back until it is called. */
-type Flushable = ServerResponse & { flush?: () => void };
+type Flushable = Response & { flush?: () => void };
 
-export function replay(res: ServerResponse, { head, body }: Answer): void {
-  replayHead(res, head);
-  res.end(body);
+export function replay(res: Response, { head, body }: Answer): void {
+  begin(res, head).end(body);
 }
 
 /**
@@ -17,8 +18,9 @@ export function replay(res: ServerResponse, { head, body }: Answer): void {
  * Returns false, having sent nothing, if too many duplicates wait already.
  */
 export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): boolean {
-  const leave = waitingRoom.enter(claim.lease.write.id, () => res.destroy());
+  const leave = waitingRoom.enter(claim.lease.write, () => res.destroy());
   if (!leave) return false;
+  const body = begin(res, claim.head);
   let sent = 0;
   let congested = false;
   let silence: NodeJS.Timeout | undefined;
@@ -31,7 +33,7 @@ export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): 
 
   function pump(): void {
     const { recording, patienceMs } = claim;
-    if (res.writableEnded) return;
+    if (body.writableEnded) return;
     // Ending it cleanly would pass a part of the answer off as the whole.
     if (!recording || patienceMs <= 0 || res.destroyed) {
       stop();
@@ -39,10 +41,10 @@ export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): 
     }
     if (claim.state === 'ended') {
       stop();
-      return void res.end(recording.from(sent));
+      return void body.end(recording.from(sent));
     }
     if (!congested && sent < recording.length) {
-      congested = !res.write(recording.from(sent));
+      congested = !body.write(recording.from(sent));
       sent = recording.length;
       res.flush?.();
     }
@@ -52,12 +54,24 @@ export function follow(res: Flushable, claim: Claim, waitingRoom: WaitingRoom): 
 
   const stopWatching = claim.watch(pump);
   res.once('close', stop);
-  replayHead(res, claim.head);
   res.flushHeaders();
-  res.on('drain', () => {
+  body.on('drain', () => {
     congested = false;
     if (claim.state !== 'ended') pump();
   });
   pump();
   return true;
+}
+
+/** Sets the head, and returns where the bytes go: through a decoder, if this client needs one. */
+function begin(res: Response, head: string): Writable {
+  replayHead(res, head);
+  const coding = res.hasHeader('content-encoding') && negotiatedCoding(res.getHeaders());
+  const decoder = coding && !res.req.acceptsEncodings(coding) && codingNamed(coding)?.decoder();
+  if (!decoder) return res;
+  res.removeHeader('Content-Encoding');
+  res.removeHeader('Content-Length');
+  // A failure destroys the response, which is all that can be done about it.
+  pipeline(decoder, res, () => {});
+  return decoder;
 }
