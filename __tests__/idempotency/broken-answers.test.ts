@@ -1,4 +1,5 @@
 import { PassThrough, pipeline } from 'node:stream';
+import { promisify } from 'node:util';
 import { describe, expect, test } from '@jest/globals';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
 import { STORES } from './stores.js';
@@ -35,13 +36,21 @@ describe.each(STORES)('on %s', (_, makeStore) => {
     });
   });
 
-  test.each([
-    ['sendFile', (res) => res.sendFile(__filename, { dotfiles: 'allow' })],
-    ['a pipeline', (res, next) => pipeline(new PassThrough(), res, next)],
-  ])('%s for a client that has gone gives a retry a prompt 409', async (_, answer) => {
-    const { send, res, next, leave } = await running();
+  test('sendFile for a client that has gone gives a retry a prompt 409', async () => {
+    const { send, res, leave } = await running();
     await leave();
-    answer(res, next);
+    res.sendFile(__filename, { dotfiles: 'allow' });
+    expect(await send()).toMatchObject(NOT_REPLAYABLE);
+  });
+
+  test('a pipeline for a client that has gone never runs again once its head is flushed', async () => {
+    const { send, res, next, leave, clock } = await running();
+    await leave();
+    res.flushHeaders();
+    // Node 20 calls back with its error, and Node 24 throws it.
+    await promisify(pipeline)(new PassThrough(), res).catch(next);
+    await send({ key: 'other' });
+    clock.advance(60_000);
     expect(await send()).toMatchObject(NOT_REPLAYABLE);
   });
 
