@@ -166,6 +166,6 @@ test('any run of initialize, call, pair, delete and time agrees with the rules',
       await registry.close();
       expect(built.filter(({ closed }) => closed.length !== 1)).toEqual([]);
     }),
-    { seed: 5, numRuns: 15, endOnFailure: true },
+    { seed: 5, numRuns: 60, endOnFailure: true },
   );
 }, 60_000);
