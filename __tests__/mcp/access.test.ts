@@ -104,3 +104,20 @@ test('warns when only one router of a registry verifies tokens', async () => {
   harnessGuard({ registry });
   expect(warnings).toEqual(['verify_token_mismatch']);
 });
+
+test('an open GET stream is hung up once its bearer stops verifying', async () => {
+  const revoked = new Set();
+  const { url, clock, router, codes } = await setUp({
+    verifyToken: (token) => (revoked.has(token) ? null : verifyToken(token)),
+  });
+  const [ann, bob] = [await open(url, bearer('ann:old')), await open(url, bearer('bob'))];
+  const [lost, kept] = [await ann.listen(), await bob.listen()];
+  revoked.add('ann:old');
+  clock.advance(MINUTE);
+  expect(await lost.rest()).toEqual([]);
+  expect(codes('refuse')).toEqual(['invalid_token']);
+
+  const reopened = await ann.at(url, bearer('ann:new')).listen(lost.lastEventId);
+  await router.notify.toolsChanged();
+  for (const stream of [kept, reopened]) expect((await stream.next()).method).toMatch(/changed/);
+});

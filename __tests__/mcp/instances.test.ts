@@ -66,11 +66,35 @@ test.each([false, true])('DELETE holds everywhere, with the news lost: %s', asyn
   expect(a.built[0].closed).toEqual(['deleted']);
 });
 
-test('endSession holds everywhere', async () => {
+test.each([false, true])('endSession holds everywhere, with the news lost: %s', async (deaf) => {
   const { a, b, onA, onB } = await twoInstances();
+  a.link.deaf = deaf;
   await b.registry.endSession({ principal: 'ann', session: 's' });
   expect([await onA.status(), await onB.status()]).toEqual([404, 404]);
   expect(a.built[0].closed).toEqual(['ended']);
+});
+
+test.each([
+  ['deleted', ({ onB }) => onB.delete()],
+  ['ended', ({ b }) => b.registry.endSession({ principal: 'ann', session: 's' })],
+])('a subscriber that missed the news is cut off within a minute: %s', async (reason, end) => {
+  const instances = await twoInstances();
+  const { a, onA, advance } = instances;
+  await onA.ask('resources/subscribe', { uri });
+  const stream = await onA.listen();
+  a.link.deaf = true;
+  await end(instances);
+  const closed = a.next('closed');
+  advance(MINUTE);
+  expect([await stream.rest(), await closed]).toEqual([[], reason]);
+});
+
+test('an app session can be used again after it has ended', async () => {
+  const { a, b, advance } = await twoInstances();
+  await b.registry.endSession({ principal: 'ann', session: 's' });
+  const again = await open(a.url, headers);
+  advance(MINUTE);
+  expect([await again.status(), await again.status()]).toEqual([200, 200]);
 });
 
 test('a cancel reaches the instance that runs the call', async () => {

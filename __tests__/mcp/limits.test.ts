@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { buildServer } from './support/servers.js';
 import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
-import { eventsOf, initialize, open, refusalOf, rpc, toolCall } from './support/wire.js';
+import { eventsOf, HELLO, initialize, open, refusalOf, rpc, toolCall } from './support/wire.js';
 
 const liveOf = (router, sessions) => sessions.map(({ id }) => router.hasLiveSession(id));
 
@@ -209,4 +209,11 @@ test('the snapshot counts sessions, and reset empties them', async () => {
   expect((await registry.snapshot()).mcp).toEqual({ entries: 0, bytes: 0, live: 0 });
   for (const session of sessions) expect(await session.status()).toBe(404);
   expect(await (await open(url)).status()).toBe(200);
+});
+
+test('a server keeps no more of the handshake than the record does', async () => {
+  const { url, built } = await setUp();
+  const icons = [{ src: `data:image/png;base64,${'A'.repeat(100_000)}` }];
+  await open(url, {}, { ...HELLO, clientInfo: { ...HELLO.clientInfo, icons } });
+  expect(built[0].server.server.getClientVersion()).toEqual(HELLO.clientInfo);
 });

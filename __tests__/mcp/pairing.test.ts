@@ -199,3 +199,76 @@ test('a call does not outlive the pairing that it was sent under', async () => {
   expect(await refusalOf(response)).toEqual([503, 'session_changed']);
   expect(built.map(({ closed }) => closed)).toEqual([['replaced'], ['replaced']]);
 });
+
+test('a bound token is checked while only a stream uses it', async () => {
+  let valid = true;
+  const { url, router, clock, built } = await setUpPairing({
+    verifyToken: (token) => (valid ? verifyToken(token) : null),
+  });
+  const session = await open(url);
+  await session.pair('ann');
+  await session.ask('resources/subscribe', { uri: 'notes://today' });
+  const stream = await session.listen();
+  for (let told = 0; told < 3; told++) await stream.next();
+  valid = false;
+  clock.advance(MINUTE);
+  expect((await stream.next()).method).toBe('notifications/tools/list_changed');
+  expect([router.hasBoundToken(session.id), built[1].closed]).toEqual([false, ['replaced']]);
+});
+
+test.each([
+  ['loses its token', (_, revoked) => revoked.add('ann')],
+  ['pairs as someone else', (session) => session.pair('bob')],
+])("an account's events cannot be replayed once the session %s", async (_, change) => {
+  const revoked = new Set();
+  const { url, built, router } = await setUpPairing({
+    verifyToken: (token) => (revoked.has(token) ? null : verifyToken(token)),
+  });
+  const session = await open(url);
+  const first = await session.listen();
+  await session.pair('ann');
+  await first.next();
+  const say = (data) => built[1].server.sendLoggingMessage({ level: 'error', data });
+  await say('sent');
+  await first.drop();
+  await say('waiting');
+  await change(session, revoked);
+
+  const stream = await session.listen(first.lastEventId);
+  await router.notify.toolsChanged();
+  await session.delete();
+  const methods = (await stream.rest()).map(({ method }) => method);
+  expect(methods).toContain('notifications/tools/list_changed');
+  expect(methods).not.toContain('notifications/message');
+});
+
+test.each([
+  ['ann', ['notes://today']],
+  ['bob', []],
+])("ann's subscriptions return only to her: pairing as %s", async (token, expected) => {
+  const { url, built } = await setUpPairing();
+  const session = await open(url);
+  await session.pair('ann');
+  await session.ask('resources/subscribe', { uri: 'notes://today' });
+  await session.call('disconnect_session');
+  await session.pair(token);
+  expect([...built.at(-1).server.subscriptions]).toEqual(expected);
+});
+
+test('a log level reaches no server until the session pairs', async () => {
+  const levels = [];
+  const server = ({ caller }) => {
+    const mcp = new McpServer({ name: 'test', version: '1' }, { capabilities: { logging: {} } });
+    mcp.server.setRequestHandler('logging/setLevel', ({ params }) => {
+      levels.push([caller.principal, params.level]);
+      return {};
+    });
+    return mcp;
+  };
+  const session = await open((await setUpPairing({ server })).url);
+  expect((await session.ask('logging/setLevel', { level: 'debug' })).result).toEqual({});
+  expect((await session.ask('logging/setLevel', { level: 'loud' })).error.code).toBe(-32602);
+  await session.ask('tools/list');
+  await session.pair('ann');
+  expect(levels).toEqual([['ann', 'debug']]);
+});

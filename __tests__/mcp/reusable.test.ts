@@ -114,3 +114,16 @@ test("a pooled server still has a tool's Mcp-Param headers checked", async () =>
   expect(await textOf(send('eu'))).toBe('eu');
   expect((await send('us')).status).toBe(400);
 });
+
+test('a server that was built under other scopes does not fill the cache', async () => {
+  const server = ({ req }) => {
+    const mcp = buildServer('v2');
+    if (req.get('Authorization').endsWith(':admin')) mcp.registerTool('wipe', {}, () => text(''));
+    return mcp;
+  };
+  const { url } = await setUpReusable({ verifyToken, server });
+  const wide = await open(url, bearer('ann:admin'));
+  await wide.at(url, bearer('ann')).ask('tools/list');
+  const narrow = await open(url, bearer('ann'));
+  expect(namesOf(await narrow.ask('tools/list'))).not.toContain('wipe');
+});

@@ -144,3 +144,12 @@ test("one principal's running requests are bounded, and leave room for another's
   await Promise.all(running);
   expect((await call('echo', 'ann')).status).toBe(200);
 });
+
+test('a listen stream cannot keep a large request in memory', async () => {
+  const { url, built } = await setUp();
+  const resourceSubscriptions = Array.from({ length: 4000 }, (_, index) => `notes://${index}`);
+  const request = rpc('subscriptions/listen', { notifications: { resourceSubscriptions } });
+  const response = await stateless(url, request);
+  expect(response.status).toBe(413);
+  expect([await refusalOf(response), built]).toEqual([[413, 'listen_too_large'], []]);
+});

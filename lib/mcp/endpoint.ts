@@ -5,13 +5,19 @@ import { AnswerCache } from './answer-cache.js';
 import type { McpSettings } from './options.js';
 import { isRequest, type Message, type RpcRequest } from './protocol/messages.js';
 import type { Post } from './protocol/parse.js';
-import { invalidMessage, type Refusal, SHUTTING_DOWN } from './protocol/refusals.js';
+import {
+  invalidMessage,
+  type Refusal,
+  SESSION_NOT_FOUND,
+  SHUTTING_DOWN,
+} from './protocol/refusals.js';
 import { isStateless } from './protocol/versions.js';
 import { type Change, type News, Relay } from './relay.js';
 import type { Services } from './services.js';
 import { announceToSessions } from './session/get-stream.js';
 import { initialize } from './session/initialize.js';
 import { hearOfSession } from './session/other-instances.js';
+import { reviewIfDue } from './session/review.js';
 import { SessionTable } from './session/table.js';
 import { serveSession } from './session/verbs.js';
 import { StatelessEra } from './stateless/stateless-era.js';
@@ -25,7 +31,6 @@ export class Endpoint {
   readonly #stateless: StatelessEra;
   readonly #sweeper: NodeJS.Timeout;
   #sweptAt = 0;
-  #closed = false;
 
   constructor(settings: McpSettings) {
     const { core, reusable, idleTtlMs } = settings;
@@ -38,6 +43,7 @@ export class Endpoint {
       limitAllocation: allocationLimiter(settings),
       cache: reusable ? new AnswerCache(core.now, idleTtlMs) : undefined,
       leases: new Set(),
+      closed: false,
       listChanged: () => {
         if (!reusable) return;
         this.#forgetLists();
@@ -62,9 +68,13 @@ export class Endpoint {
     const refusal =
       (opens ? await services.limitAllocation(visit) : undefined) ??
       (await authenticate(services.settings, visit));
-    if (refusal || this.#closed) return refusal ?? SHUTTING_DOWN;
+    if (refusal || services.closed) return refusal ?? SHUTTING_DOWN;
     if (stateless) return this.#stateless.serve(visit, first);
-    return opens ? initialize(services, visit, first) : serveSession(services, visit, post);
+    const refused = await (opens
+      ? initialize(services, visit, first)
+      : serveSession(services, visit, post));
+    // A 404 would make the client give up a session that another instance can serve.
+    return refused === SESSION_NOT_FOUND && services.closed ? SHUTTING_DOWN : refused;
   }
 
   async announce(change: Change): Promise<void> {
@@ -82,13 +92,12 @@ export class Endpoint {
     const ending = [...table.held.values()].filter(
       (session) => session.fields.session === name && (session.bond ?? session).owner === owner,
     );
-    await Promise.all(
-      ending.map(async (session) => {
-        const { server } = session;
-        table.end(session, 'ended');
-        await Promise.all([table.records.delete(session), server?.close('ended')]);
-      }),
-    );
+    const closing = ending.map(async (session) => {
+      const { server } = session;
+      table.end(session, 'ended');
+      await Promise.all([table.records.delete(session), server?.close('ended')]);
+    });
+    await Promise.all([...closing, table.records.noteEnding(owner, name)]);
   }
 
   async report({ mcp }: Snapshot): Promise<void> {
@@ -110,7 +119,7 @@ export class Endpoint {
   }
 
   close(): Promise<void> {
-    this.#closed = true;
+    this.#services.closed = true;
     clearInterval(this.#sweeper);
     this.#services.relay.close();
     return this.reset();
@@ -119,7 +128,10 @@ export class Endpoint {
   #sweep(): void {
     const { core, idleTtlMs } = this.#services.settings;
     this.#sweptAt = core.now();
-    for (const session of this.table.held.values()) this.table.expire(session);
+    for (const session of this.table.held.values()) {
+      this.table.expire(session);
+      reviewIfDue(this.#services, session, this.#sweptAt);
+    }
     this.#stateless.pool.discardUpTo(this.#sweptAt - idleTtlMs, 'idle');
   }
 

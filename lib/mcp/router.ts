@@ -1,7 +1,7 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
 import { idOf } from '../registry/identity.js';
-import type { AuthInfo, Visit } from './access/visit.js';
+import { type AuthInfo, reportRefusal, type Visit } from './access/visit.js';
 import { Endpoint } from './endpoint.js';
 import { reportFault } from './faults.js';
 import { type McpNotifier, notifier } from './notify.js';
@@ -18,7 +18,7 @@ import {
   unreadableBody,
 } from './protocol/refusals.js';
 import { acceptsJson, acceptsStream } from './protocol/reply.js';
-import { isStateless, sessionHeader } from './protocol/versions.js';
+import { isStateless } from './protocol/versions.js';
 
 export interface McpSessionRouter extends RequestHandler {
   /** How many sessions hold a server in this process, those still being built included. */
@@ -59,10 +59,9 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
     close: () => endpoint.close(),
   });
 
-  function refuse({ req, res, caller }: Visit, refusal: Refusal, post?: Post): void {
-    const { code } = refusal;
-    const mcpSession = sessionHeader(req);
-    core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
+  function refuse(visit: Visit, refusal: Refusal, post?: Post): void {
+    const { res } = visit;
+    reportRefusal(settings, visit, refusal.code);
     const only = post?.batch === false ? post.messages[0] : undefined;
     if (res.headersSent) res.end();
     else refusal.send(res, only && isRequest(only) ? only.id : null);

@@ -15,6 +15,8 @@ export interface Services {
   cache: AnswerCache | undefined;
   /** Every server that has yet to finish closing. */
   leases: Set<Lease>;
+  /** The registry has closed. A request that was waiting on the store must allocate nothing. */
+  closed: boolean;
   /** A server has said that one of its lists changed. */
   listChanged(this: void): void;
 }

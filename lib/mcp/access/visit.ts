@@ -7,6 +7,7 @@ import { principalOwner } from '../../store/owner.js';
 import { reportFault } from '../faults.js';
 import type { McpSettings } from '../options.js';
 import { Refusal, unavailable } from '../protocol/refusals.js';
+import { sessionHeader } from '../protocol/versions.js';
 
 /** What both SDKs hand to handlers, and what their `requireBearerAuth` puts at `req.auth`. */
 export interface AuthInfo {
@@ -81,6 +82,11 @@ export function applyGrant(visit: Visit, token: string, { principal, scopes }: G
   // Without an authInfo, the v2 SDK skips its per-tool scope checks.
   visit.authInfo = { token, clientId: principal ?? '', scopes, extra: { sub: principal } };
   visit.mustPair = false;
+}
+
+export function reportRefusal({ core }: McpSettings, { caller, req }: Visit, code: string): void {
+  const mcpSession = sessionHeader(req);
+  core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
 }
 
 /** Names everything that a reusable server may depend on. Nothing is shared across two names. */

@@ -1,5 +1,5 @@
 import type { Awaitable } from '../../awaitable.js';
-import type { Visit } from '../access/visit.js';
+import { audienceOf, type Visit } from '../access/visit.js';
 import { reportFault } from '../faults.js';
 import type { Outcome, Params } from '../protocol/messages.js';
 import { Refusal, SERVER_FAILED, SESSION_NOT_FOUND, unavailable } from '../protocol/refusals.js';
@@ -8,6 +8,7 @@ import { Transport } from '../server/transport.js';
 import type { Services } from '../services.js';
 import { sendToListener } from './get-stream.js';
 import { LiveServer } from './live-server.js';
+import { pairingEdit } from './record.js';
 import type { Bond, Session } from './session.js';
 import { LIMIT_CODES, type Standing } from './slots.js';
 
@@ -39,8 +40,12 @@ export function allocate(
       if (session.server === server) table.sleep(session, 'closed');
     },
   });
-  const server = new LiveServer(new Lease(settings, leases), transport, cache?.generation ?? 0);
-  session.bond = bond;
+  const server = new LiveServer(new Lease(settings, leases), transport, {
+    provisional: visit.mustPair,
+    audience: cache && audienceOf(visit),
+    generation: cache?.generation ?? 0,
+  });
+  session.bind(bond);
   session.principal = visit.caller.principal;
   table.seat(session, server);
   return server;
@@ -105,6 +110,7 @@ async function replay(services: Services, session: Session, visit: Visit, bond: 
   if (refusal || session.bond !== bondBefore) return refusal ?? SESSION_CHANGED;
   const server = allocate(services, session, visit, bond);
   if (server instanceof Refusal) return server;
+  if (bond) void table.edit(session, pairingEdit(session.fields, bond.owner));
 
   const resurrected = session.fields.unbuilt === undefined;
   const hello = JSON.parse(session.fields.hello) as Params;

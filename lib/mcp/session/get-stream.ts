@@ -9,11 +9,15 @@ import type { Session } from './session.js';
 export async function listen(
   { table, relay }: Services,
   session: Session,
-  { res }: Visit,
+  visit: Visit,
   lastEventId: string | undefined,
 ): Promise<void> {
-  session.streams.listen(res, lastEventId);
-  res.on('close', () => table.settle(session));
+  session.streams.listen(visit.res, lastEventId);
+  session.listener = session.listening ? visit : undefined;
+  visit.res.on('close', () => {
+    if (session.listener === visit) session.listener = undefined;
+    table.settle(session);
+  });
   await relay.tell({ type: 'listening', id: session.id, replaces: true });
 }
 

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { z } from 'zod';
-import { audienceOf, type Visit } from '../access/visit.js';
+import type { Visit } from '../access/visit.js';
 import {
   jsonOf,
   type Params,
@@ -17,7 +17,9 @@ import {
 import { Reply } from '../protocol/reply.js';
 import type { Services } from '../services.js';
 import { allocate, start } from './allocate.js';
-import { actAsProvisional, withChangingLists } from './pairing.js';
+import { cachedAnswer, keepAnswer } from './cached-answers.js';
+import { withChangingLists } from './pairing-tools.js';
+import { actAsProvisional } from './pairing.js';
 import type { SessionFields } from './record.js';
 import type { Session } from './session.js';
 
@@ -74,11 +76,6 @@ export async function initialize(
   }
 }
 
-export function cacheKeyOf(session: Session, visit: Visit, method: string): string {
-  const { pairs = 0, hello } = session.fields;
-  return `${method} ${pairs} ${audienceOf(visit)} ${hello}`;
-}
-
 /** A session that starts this way is only a record, until a call needs a server. */
 async function answerFromCache(
   { cache, table }: Services,
@@ -86,7 +83,7 @@ async function answerFromCache(
   visit: Visit,
   { id, method }: RpcRequest,
 ): Promise<string | Refusal | undefined> {
-  const result = cache?.get(cacheKeyOf(session, visit, method));
+  const result = cache && cachedAnswer(cache, session, visit, method);
   if (result === undefined) return undefined;
   const { fields } = session;
   const { protocolVersion: version } = JSON.parse(result) as { protocolVersion: string };
@@ -106,7 +103,9 @@ async function answerFromServer(
   const { cache, table } = services;
   const server = allocate(services, session, visit);
   if (server instanceof Refusal) return server;
-  const answered = await start(services, session, visit, params!, false);
+  // A server keeps the client's description, so it gets the record's bounded one.
+  const hello = { ...params, ...(JSON.parse(session.fields.hello) as Params) };
+  const answered = await start(services, session, visit, hello, false);
   if (answered instanceof Refusal) return answered;
   if (session.ended) return SESSION_NOT_FOUND;
   // A client that has left never learns the id.
@@ -119,7 +118,7 @@ async function answerFromServer(
   session.fields = { ...session.fields, version: String(answered.result.protocolVersion) };
   // With no record, the other instances would answer 404 and strand the client.
   if ((await table.records.create(session)) === 'unavailable') return STORE_UNAVAILABLE;
-  cache?.keep(cacheKeyOf(session, visit, method), outcome, server.generation);
+  if (cache) keepAnswer(cache, { session, visit, server }, method, outcome);
   return responseJson(id, outcome);
 }
 
@@ -130,7 +129,7 @@ function helloOf(params: Params | undefined): string | Refusal {
     return invalidMessage('initialize needs a protocolVersion, capabilities and a clientInfo');
   }
   const { name, version } = parsed.data.clientInfo;
-  // A client's icons may be inlined, and a rebuilt server can do without them.
+  // A client's icons may be inlined, and a server can do without them.
   for (const hello of [parsed.data, { ...parsed.data, clientInfo: { name, version } }]) {
     const json = jsonOf(hello);
     if (json !== undefined && Buffer.byteLength(json) <= MAX_HELLO_BYTES) return json;

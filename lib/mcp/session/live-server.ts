@@ -8,6 +8,14 @@ import { type SessionFields, subscriptionsOf } from './record.js';
 
 const INITIALIZED: RpcNotification = { jsonrpc: '2.0', method: 'notifications/initialized' };
 
+interface BuiltFor {
+  provisional: boolean;
+  /** With `reusable`: the only audience that its answers may be cached for. */
+  audience: string | undefined;
+  /** The answer cache's generation at the time. */
+  generation: number;
+}
+
 /** The server that a session holds for now, and what that server has been told. */
 export class LiveServer {
   readonly subscriptions = new Set<string>();
@@ -21,8 +29,7 @@ export class LiveServer {
   constructor(
     private readonly lease: Lease,
     readonly transport: Transport,
-    /** The answer cache's generation when it was built. */
-    readonly generation: number,
+    readonly builtFor: BuiltFor,
   ) {}
 
   /** Builds the server and sends it the handshake. Rejects if the factory or `connect` throws. */
@@ -46,7 +53,8 @@ export class LiveServer {
    * a visit, since the handler may want to know who is asking.
    */
   catchUp(fields: SessionFields, visit?: Visit): Promise<unknown> | undefined {
-    if (fields === this.#caughtUpWith) return undefined;
+    // A provisional server is told nothing: both wait until the session pairs.
+    if (fields === this.#caughtUpWith || this.builtFor.provisional) return undefined;
     if (visit) this.#caughtUpWith = fields;
     const asked: Promise<Outcome>[] = [];
     const ask = (method: string, params: Params) =>
@@ -54,8 +62,7 @@ export class LiveServer {
 
     if (fields.level !== this.level) ask('logging/setLevel', { level: fields.level });
     this.level = fields.level;
-    // What a session subscribed to while it was paired waits until it pairs again.
-    const wanted = new Set(visit?.mustPair ? [] : subscriptionsOf(fields));
+    const wanted = new Set(subscriptionsOf(fields));
     for (const uri of this.subscriptions) {
       if (wanted.has(uri)) continue;
       this.subscriptions.delete(uri);

@@ -1,8 +1,7 @@
 import type { Request } from 'express';
 import { credentialOwner } from '../../registry/credentials.js';
 import { principalOwner } from '../../store/owner.js';
-import { applyGrant, verify, type Visit } from '../access/visit.js';
-import type { McpSettings } from '../options.js';
+import { applyGrant, reportRefusal, verify, type Visit } from '../access/visit.js';
 import {
   failure,
   isList,
@@ -12,18 +11,15 @@ import {
   type RpcRequest,
   toolError,
 } from '../protocol/messages.js';
-import { isObject } from '../protocol/parse.js';
 import { Refusal, SESSION_NOT_FOUND } from '../protocol/refusals.js';
 import type { Services } from '../services.js';
 import { rebuild } from './allocate.js';
 import { sendToListener } from './get-stream.js';
+import { CONNECT, DISCONNECT, LISTS, tokenOf } from './pairing-tools.js';
+import { deferLevel } from './preferences.js';
 import type { Session } from './session.js';
 
-const CONNECT = 'connect_session';
-const DISCONNECT = 'disconnect_session';
 const MAX_GUESSES = 5;
-const MAX_TOKEN_LENGTH = 16_384;
-const LISTS = ['tools', 'prompts', 'resources'];
 const MUST_PAIR = `This session is not connected to an account. Ask the user for a token, and call ${CONNECT} with it.`;
 
 /** Whatever credentials the request brought, an unpaired session acts for nobody. */
@@ -54,7 +50,7 @@ export async function checkPairing(
       applyGrant(visit, bond.token, grant);
       return undefined;
     }
-    report(services.settings, session, visit, 'token_revoked');
+    reportRefusal(services.settings, visit, 'token_revoked');
     await unpair(services, session, visit);
   } else if (session.fields.until === undefined) {
     await becomeProvisional(services, session);
@@ -76,47 +72,11 @@ export function answerPairing(
   if (method === 'tools/call' && params?.name === DISCONNECT) {
     return disconnect(services, session, visit);
   }
+  if (!visit.mustPair || isList(method) || method === 'ping') return undefined;
   // A client sets its log level as part of connecting.
-  const open = isList(method) || method === 'ping' || method === 'logging/setLevel';
-  if (open || !visit.mustPair) return undefined;
-  report(services.settings, session, visit, 'pairing_required');
+  if (method === 'logging/setLevel') return deferLevel(services.table, session, params?.level);
+  reportRefusal(services.settings, visit, 'pairing_required');
   return method === 'tools/call' ? toolError(MUST_PAIR) : failure(RpcCode.serverError, MUST_PAIR);
-}
-
-/** A client follows list changes only if the handshake said that there may be some. */
-export function withChangingLists(result: Record<string, unknown>): Outcome {
-  const capabilities: Record<string, unknown> = { tools: {}, ...(result.capabilities as object) };
-  for (const list of LISTS) {
-    capabilities[list] &&= { ...(capabilities[list] as object), listChanged: true };
-  }
-  return { result: { ...result, capabilities } };
-}
-
-/** Adds the router's tools to the first page of a server's, which may have none until it pairs. */
-export function withPairingTools({ pairing }: McpSettings, outcome: Outcome): Outcome {
-  if (outcome.error && outcome.error.code !== RpcCode.methodNotFound) return outcome;
-  const listed = (outcome.result?.tools ?? []) as { name: string }[];
-  const tools = [
-    {
-      name: CONNECT,
-      description:
-        typeof pairing === 'object'
-          ? pairing.description
-          : "Connects this session to the user's account. Ask the user for their token.",
-      inputSchema: {
-        type: 'object',
-        properties: { token: { type: 'string', description: 'The token that the user gave.' } },
-        required: ['token'],
-      },
-    },
-    {
-      name: DISCONNECT,
-      description: "Disconnects this session from the user's account, and forgets their token.",
-      inputSchema: { type: 'object', properties: {} },
-    },
-    ...listed.filter(({ name }) => name !== CONNECT && name !== DISCONNECT),
-  ];
-  return { result: { ...outcome.result, tools } };
 }
 
 async function connect(services: Services, session: Session, visit: Visit, input: unknown) {
@@ -128,14 +88,14 @@ async function connect(services: Services, session: Session, visit: Visit, input
   const counted = table.records.edit(session, { add: { guesses: 1 } });
   const guessHere = session.fields.guesses!;
   if (Math.max(guessHere, Number((await counted)?.guesses ?? 0)) > MAX_GUESSES) {
-    report(settings, session, visit, 'too_many_guesses');
+    reportRefusal(settings, visit, 'too_many_guesses');
     return toolError(
       'Too many wrong tokens. The user must reconnect this MCP server to try again.',
     );
   }
   const grant = await verify(settings, token, visit.req);
   if (grant === undefined) {
-    report(settings, session, visit, 'invalid_token');
+    reportRefusal(settings, visit, 'invalid_token');
     return toolError('That token is not valid. Ask the user for a new one.');
   }
   await table.records.edit(session, { add: { guesses: -1 } });
@@ -149,7 +109,7 @@ async function connect(services: Services, session: Session, visit: Visit, input
   applyGrant(paired, token, grant);
   const server = await rebuild(services, session, paired, { token, principal, owner });
   if (server instanceof Refusal) {
-    report(settings, session, paired, server.code);
+    reportRefusal(settings, paired, server.code);
     return toolError(server.message);
   }
   await table.edit(session, { remove: ['until'] });
@@ -183,17 +143,6 @@ function announceLists(services: Services, session: Session): void {
   }
 }
 
-/** People paste a token with the spaces round it, or with its scheme. */
-function tokenOf(input: unknown): string | undefined {
-  const token = isObject(input) ? input.token : undefined;
-  if (typeof token !== 'string' || token.length > MAX_TOKEN_LENGTH) return undefined;
-  return token.trim().replace(/^bearer\s+/i, '');
-}
-
 function toolText(text: string): Outcome {
   return { result: { content: [{ type: 'text', text }] } };
-}
-
-function report({ core }: McpSettings, { id }: Session, { caller, req }: Visit, code: string) {
-  core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession: id }, caller, req);
 }

@@ -4,6 +4,9 @@ import type { McpSettings } from '../options.js';
 
 const SUBSCRIPTION = 'uri:';
 
+/** How often a held session is checked in the way that a request would check it. */
+export const REVIEW_MS = 60_000;
+
 /** All that it takes to rebuild a session, as it is stored. It never holds a token. */
 export type SessionFields = Fields & {
   readonly mount: string;
@@ -20,6 +23,8 @@ export type SessionFields = Fields & {
   /** The end of its time to pair. */
   readonly until?: number;
   readonly guesses?: number;
+  /** The owner that it last paired as, whose subscriptions it holds. */
+  readonly pairedAs?: string;
   /** Counts the stored edits, so that an instance can tell newer fields from older. */
   readonly revision?: number;
 };
@@ -34,6 +39,15 @@ export function subscriptionsOf(fields: Fields): string[] {
   const names = Object.keys(fields).filter((name) => name.startsWith(SUBSCRIPTION));
   return names.map((name) => name.slice(SUBSCRIPTION.length));
 }
+
+/** One account's subscriptions never pass to the next that the session pairs with. */
+export function pairingEdit(fields: SessionFields, owner: string): Edit {
+  const remove = fields.pairedAs === owner ? [] : subscriptionsOf(fields).map(subscriptionField);
+  return { set: { pairedAs: owner }, remove };
+}
+
+/** `absent`: it was pushed out or lost. While the store is down, a record counts as `present`. */
+export type RecordState = 'present' | 'absent' | 'deleted' | 'ended';
 
 /** A session's record, and this instance's copy of it. */
 export interface Recorded {
@@ -50,11 +64,19 @@ export interface Recorded {
 export class SessionRecords {
   readonly #settings: McpSettings;
   readonly #records: Records | undefined;
+  /** The app sessions that have lately ended, for an instance that missed the news. */
+  readonly #endings: Records | undefined;
+  /** Long enough for every instance to have reviewed its copy of a session, or dropped it. */
+  readonly #endingTtlMs: number;
 
   constructor(settings: McpSettings) {
     const { core, name, resurrects, maxResurrectableSessions: maxEntries } = settings;
     this.#settings = settings;
-    if (resurrects) this.#records = core.store.records(name, { maxEntries, principalsFirst: true });
+    this.#endingTtlMs = Math.max(settings.idleTtlMs, 2 * REVIEW_MS);
+    if (!resurrects) return;
+    const limits = { maxEntries, principalsFirst: true };
+    this.#records = core.store.records(name, limits);
+    if (core.store.shared) this.#endings = core.store.records(`${name}-ended`, limits);
   }
 
   /** Finds a record, and restarts its `resurrectTtlMs`. */
@@ -81,16 +103,26 @@ export class SessionRecords {
   }
 
   /** Restarts the record's clock, and takes in what other instances have changed. */
-  refresh(session: Recorded): Awaitable<'present' | 'absent' | 'deleted'> {
+  refresh(session: Recorded): Awaitable<RecordState> {
     const { unsaved, fields } = session;
     session.unsaved = false;
     const edit = unsaved ? { replace: true, set: fields, add: { revision: 1 } } : undefined;
     return andThen(this.#update(session, edit), (written) => {
       if (written === 'unavailable') session.unsaved ||= unsaved;
-      else if (written.outcome === 'unmet') return written.fields ? 'deleted' : 'absent';
+      else if (written.outcome === 'unmet') return this.#stateOf(session, written.fields);
       else if (written.outcome === 'written') adopt(session, written.fields);
       return 'present';
     });
+  }
+
+  /** Looks for an ending on another instance, and leaves the record's clock alone. */
+  peek(session: Recorded): Awaitable<RecordState> {
+    if (!this.#endings) return 'present';
+    return andThen(
+      this.#records!.read(session.owner, session.id, this.#settings.core.now()),
+      (fields) => this.#stateOf(session, fields),
+      () => 'present',
+    );
   }
 
   /** Edits this instance's copy at once, then the store's. Resolves to the stored fields. */
@@ -111,7 +143,7 @@ export class SessionRecords {
 
   /** False if the store did not answer. */
   delete(session: Recorded): Awaitable<boolean> {
-    const { core, idleTtlMs } = this.#settings;
+    const { core } = this.#settings;
     if (!core.store.shared) {
       const deleted = this.#records?.delete(session.owner, session.id, core.now());
       return andThen(
@@ -121,12 +153,28 @@ export class SessionRecords {
       );
     }
     // An instance that missed the news would take a missing record for a lost one, and restore it.
-    const change = { replace: true, set: { deleted: 1 }, ttlMs: idleTtlMs };
+    const change = { replace: true, set: { deleted: 1 }, ttlMs: this.#endingTtlMs };
     return andThen(this.#write(session, change), (written) => written !== 'unavailable');
+  }
+
+  /** Notes that an app session's records were dropped on purpose. Never rejects. */
+  async noteEnding(owner: string, appSession: string): Promise<void> {
+    const change = { set: { ended: 1 }, ttlMs: this.#endingTtlMs };
+    if (this.#endings) await this.#write({ owner, id: appSession }, change, this.#endings);
   }
 
   async usage(): Promise<Usage> {
     return (await this.#records?.usage(this.#settings.core.now())) ?? { entries: 0, bytes: 0 };
+  }
+
+  #stateOf({ owner, fields }: Recorded, stored: Fields | undefined): Awaitable<RecordState> {
+    if (stored) return stored.deleted ? 'deleted' : 'present';
+    if (fields.session === undefined) return 'absent';
+    return andThen<Fields | undefined, RecordState>(
+      this.#endings?.read(owner, fields.session, this.#settings.core.now()),
+      (ending) => (ending ? 'ended' : 'absent'),
+      () => 'present',
+    );
   }
 
   #update(session: Recorded, edit: Partial<Change> | undefined) {
@@ -143,10 +191,11 @@ export class SessionRecords {
   #write(
     { owner, id }: Pick<Recorded, 'owner' | 'id'>,
     change: Change,
+    share = this.#records,
   ): Awaitable<Written | 'unavailable'> {
-    if (!this.#records) return { outcome: 'full' };
+    if (!share) return { outcome: 'full' };
     return andThen<Written, Written | 'unavailable'>(
-      this.#records.write(owner, id, change, this.#settings.core.now()),
+      share.write(owner, id, change, this.#settings.core.now()),
       (written) => written,
       () => 'unavailable',
     );

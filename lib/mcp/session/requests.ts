@@ -15,11 +15,12 @@ import { Reply, type ReplyStreams } from '../protocol/reply.js';
 import { extraOf } from '../server/request-info.js';
 import type { Services } from '../services.js';
 import { SESSION_CHANGED, serverOf } from './allocate.js';
-import { cacheKeyOf } from './initialize.js';
+import { cachedAnswer, keepAnswer } from './cached-answers.js';
 import type { LiveServer } from './live-server.js';
-import { answerPairing, withPairingTools } from './pairing.js';
+import { withPairingTools } from './pairing-tools.js';
+import { answerPairing } from './pairing.js';
 import { isPreference, recordPreference } from './preferences.js';
-import type { Session } from './session.js';
+import type { Served, Session } from './session.js';
 
 const MAX_CALLS = 256;
 
@@ -100,8 +101,8 @@ function planFor(
 
   const { cache, settings } = services;
   if (cache && method === 'ping') return resultJson(id, '{}');
-  if (cache && isCacheable(request) && !hasOwnLists(session, cache.generation)) {
-    const result = cache.get(cacheKeyOf(session, visit, method));
+  if (cache && isCacheable(request)) {
+    const result = cachedAnswer(cache, session, visit, method);
     if (result !== undefined) return resultJson(id, result);
   }
   return andThen(admitCall(settings, visit, request, session.id), ({ context, refusal }) =>
@@ -109,16 +110,8 @@ function planFor(
   );
 }
 
-/** A server from before a list change may be the one that changed. */
-function hasOwnLists({ server }: Session, generation: number): boolean {
-  return server !== undefined && server.generation !== generation;
-}
-
-interface Exchange {
+interface Exchange extends Served {
   services: Services;
-  session: Session;
-  visit: Visit;
-  server: LiveServer;
   reply: Reply;
 }
 
@@ -144,17 +137,15 @@ function call(exchange: Exchange, request: RpcRequest, context: CallContext): vo
 
 /** What the router adds to an answer, or keeps of it, before the client sees it. */
 function conclude(exchange: Exchange, request: RpcRequest, outcome: Outcome): Awaitable<Outcome> {
-  const { services, session, visit, server } = exchange;
+  const { services, session } = exchange;
   const { settings, table, cache } = services;
   const { method, params } = request;
   if (outcome.result && isPreference(request)) {
-    return recordPreference(table, session, server, request).then((failed) => failed ?? outcome);
+    return recordPreference(table, exchange, request).then((failed) => failed ?? outcome);
   }
   const addsTools = session.fields.pairs && method === 'tools/list' && !params?.cursor;
   const concluded = addsTools ? withPairingTools(settings, outcome) : outcome;
-  if (cache && isCacheable(request)) {
-    cache.keep(cacheKeyOf(session, visit, method), concluded, server.generation);
-  }
+  if (cache && isCacheable(request)) keepAnswer(cache, exchange, method, concluded);
   return concluded;
 }
 

@@ -1,3 +1,4 @@
+import type { Visit } from '../access/visit.js';
 import type { RpcNotification, RpcRequest, RpcResponse } from '../protocol/messages.js';
 import type { Refusal } from '../protocol/refusals.js';
 import { FIRST_PRIMED_VERSION } from '../protocol/versions.js';
@@ -12,6 +13,13 @@ export interface Bond {
   owner: string;
 }
 
+/** A request on a session, and the server that it reached. */
+export interface Served {
+  session: Session;
+  visit: Visit;
+  server: LiveServer;
+}
+
 /** A session while this instance holds anything of it: a server, a GET stream or a request. */
 export class Session implements Recorded {
   saving = 0;
@@ -19,7 +27,9 @@ export class Session implements Recorded {
   /** Set from when a slot is reserved. While `starting` is set too, it is not ready. */
   server: LiveServer | undefined;
   starting: Promise<LiveServer | Refusal> | undefined;
-  bond: Bond | undefined;
+  /** The request that opened its GET stream, while that is open. */
+  listener: Visit | undefined;
+  reviewedAt: number;
   /** Whom its latest server was built for. */
   principal: string | undefined;
   /** HTTP requests that are still being prepared. */
@@ -29,6 +39,7 @@ export class Session implements Recorded {
   /** The other instances have been asked for its GET stream since it was last used. */
   sought = false;
   ended = false;
+  #bond: Bond | undefined;
   #streams: SessionStreams | undefined;
 
   constructor(
@@ -36,7 +47,13 @@ export class Session implements Recorded {
     readonly owner: string,
     public fields: SessionFields,
     public usedAt: number,
-  ) {}
+  ) {
+    this.reviewedAt = usedAt;
+  }
+
+  get bond(): Bond | undefined {
+    return this.#bond;
+  }
 
   get streams(): SessionStreams {
     return (this.#streams ??= new SessionStreams(this.primed));
@@ -69,6 +86,12 @@ export class Session implements Recorded {
 
   get busy(): boolean {
     return this.visits > 0 || this.callCount > 0;
+  }
+
+  /** What was sent to one account cannot be replayed once the session no longer acts for it. */
+  bind(bond: Bond | undefined): void {
+    if (this.#bond && this.#bond.owner !== bond?.owner) this.#streams?.forget();
+    this.#bond = bond;
   }
 
   /** Takes a request off the waiting list. False if a cancel got there first. */

@@ -28,6 +28,8 @@ export class SessionStreams implements ReplyStreams {
   readonly #finished = new Map<string, EventLog>();
   #finishedBytes = 0;
   #standalone: EventLog | undefined;
+  /** The GET stream's events up to this one are never replayed. */
+  #forgotten = 0;
   /** Messages for the GET stream that came while none was open here. */
   #backlog: string[] = [];
   #backlogCharacters = 0;
@@ -80,7 +82,7 @@ export class SessionStreams implements ReplyStreams {
     const log = (this.#standalone ??= new EventLog(GET_LOG_LIMITS));
     const position = parseEventId(eventId);
     const after = position?.logId === log.id ? Math.min(position.sequence, log.last) : log.last;
-    this.#attach(log, res, after);
+    this.#attach(log, res, Math.max(after, this.#forgotten));
     for (const json of this.takeBacklog()) log.append('message', json);
   }
 
@@ -111,6 +113,7 @@ export class SessionStreams implements ReplyStreams {
   stopListening(): void {
     this.pause();
     this.#standalone = undefined;
+    this.#forgotten = 0;
   }
 
   /** Keeps only the GET stream's tail. A client that is reading a call's last events gets them. */
@@ -119,6 +122,13 @@ export class SessionStreams implements ReplyStreams {
     this.#running.clear();
     this.#finished.clear();
     this.#finishedBytes = 0;
+  }
+
+  /** Puts all that has been sent, or is waiting, out of reach. An open GET stream stays open. */
+  forget(): void {
+    this.shrink();
+    this.takeBacklog();
+    this.#forgotten = this.#standalone?.last ?? 0;
   }
 
   #attach(log: EventLog, res: ServerResponse, after: number): void {

@@ -140,18 +140,18 @@ export class SessionTable {
 
   closeServer(session: Session, reason: McpCloseReason): void {
     const { server } = session;
-    session.server = session.bond = undefined;
+    session.server = undefined;
+    session.bind(undefined);
     this.slots.release(session);
     void server?.close(reason);
     session.streamsIfAny?.shrink();
   }
 
-  /** The store has the last word on DELETE. While it is down, a held session goes on. */
+  /** The store has the last word on an ending. While it is down, a held session goes on. */
   #confirm(session: Session): Awaitable<Session | Refusal> {
     return andThen(this.records.refresh(session), (state) => {
-      if (state === 'deleted' || (state === 'absent' && !this.#outlivesRecord(session))) {
-        this.end(session, 'deleted');
-      }
+      if (state === 'deleted' || state === 'ended') this.end(session, state);
+      else if (state === 'absent' && !this.#outlivesRecord(session)) this.end(session, 'deleted');
       if (session.ended) return SESSION_NOT_FOUND;
       return state === 'absent' ? andThen(this.records.create(session), () => session) : session;
     });

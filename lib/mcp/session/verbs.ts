@@ -8,6 +8,7 @@ import {
   Refusal,
   SESSION_NOT_FOUND,
   SESSION_REQUIRED,
+  SHUTTING_DOWN,
   STORE_UNAVAILABLE,
   unsupportedVersion,
 } from '../protocol/refusals.js';
@@ -38,6 +39,7 @@ export async function serveSession(
   const session = await findSession(services, visit);
   if (session instanceof Refusal) return session;
   try {
+    if (services.closed) return SHUTTING_DOWN;
     const version = versionHeader(visit.req);
     if (version && version !== session.fields.version && !SESSION_VERSIONS.includes(version)) {
       return unsupportedVersion(version);

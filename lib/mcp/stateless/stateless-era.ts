@@ -6,6 +6,7 @@ import { type CallContext, CONTEXT, uncharged } from '../call-context.js';
 import { reportFault } from '../faults.js';
 import {
   isRequest,
+  jsonOf,
   type Message,
   responseJson,
   resultJson,
@@ -25,6 +26,16 @@ import { type PooledServer, ServerPool, type StatelessServer } from './pool.js';
 import { needsSdk, poolKeyOf, prepare, serveWithPooled } from './reuse.js';
 import { RunningRequests } from './running.js';
 import { isV2, SdkHandlers } from './sdk.js';
+
+const LISTEN = 'subscriptions/listen';
+/** A stream keeps its whole request for as long as it is open. */
+const MAX_LISTEN_CHARACTERS = 32 * 1024;
+
+const LISTEN_TOO_LARGE = new Refusal(
+  413,
+  'listen_too_large',
+  `${LISTEN} is longer than ${MAX_LISTEN_CHARACTERS} characters. Name fewer resources in each.`,
+);
 
 const SDK_MISMATCH =
   'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
@@ -53,6 +64,8 @@ export class StatelessEra {
     // Pairing needs a session.
     if (visit.mustPair) return unsupportedVersion(versionHeader(visit.req));
     if (!isRequest(message)) return this.#serveAlone(visit, message, uncharged(visit.caller));
+    if (message.method === LISTEN && !fitsStream(visit.req.body ?? message))
+      return LISTEN_TOO_LARGE;
 
     const key = cache && poolKeyOf(visit, message);
     const cached = key && isCacheable(message) ? cache.get(message.method + key) : undefined;
@@ -68,7 +81,8 @@ export class StatelessEra {
 
   /** Bounds the requests that hold a server, and sees that no failure leaves one open. */
   async #serveAlone(visit: Visit, message: Message, context: CallContext, key?: string) {
-    const { settings, leases } = this.services;
+    const { settings, leases, closed } = this.services;
+    if (closed) return SHUTTING_DOWN;
     const { principal } = visit.caller;
     const refusal = this.#running.enter(principal);
     if (refusal) return refusal;
@@ -136,7 +150,7 @@ export class StatelessEra {
     const request = Object.assign(webRequestOf(req, abort.signal), { [CONTEXT]: context });
     const response = await built.fetch(request, message, authInfo);
     const forwarding = forward(response, reply, res, id).catch(() => void res.destroy());
-    if (method === 'subscriptions/listen') {
+    if (method === LISTEN) {
       // The stream holds no server, so it counts with the streams and not with the requests.
       this.#addListener({ res, request });
     } else {
@@ -161,6 +175,10 @@ export class StatelessEra {
 
 function answer({ res }: Visit, json: string): undefined {
   new Reply(res).answer(json);
+}
+
+function fitsStream(body: unknown): boolean {
+  return (jsonOf(body)?.length ?? Infinity) <= MAX_LISTEN_CHARACTERS;
 }
 
 function isPooled(built: StatelessServer): built is PooledServer {
