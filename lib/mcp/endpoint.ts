@@ -1,6 +1,7 @@
 import type { Snapshot } from '../registry/core.js';
 import { allocationLimiter } from './access/allocation-limiter.js';
-import { authenticate, type Visit } from './access/visit.js';
+import { authenticate } from './access/bearer.js';
+import type { Visit } from './access/visit.js';
 import { AnswerCache } from './answer-cache.js';
 import type { McpSettings } from './options.js';
 import { isRequest, type Message, type RpcRequest } from './protocol/messages.js';

@@ -73,6 +73,8 @@ export interface McpSessionRouterOptions {
 }
 
 const MINUTE_MS = 60_000;
+/** A stream costs about a fortieth of what a server does. */
+const STREAMS_PER_SLOT = 40;
 const FACTORY = 'mcpSessionRouter';
 
 const schema = z.strictObject({
@@ -129,6 +131,7 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
     allowsOrigin: allowedOrigins,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,
+    maxServerlessStreams: STREAMS_PER_SLOT * maxSessions,
     resurrects: given.maxResurrectableSessions > 0 && given.resurrectTtlMs > 0,
   };
 }

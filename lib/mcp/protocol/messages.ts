@@ -49,9 +49,13 @@ export function failure(code: number, message: string): Outcome {
   return { error: { code, message } };
 }
 
+export function toolText(text: string): { result: Record<string, unknown> } {
+  return { result: { content: [{ type: 'text', text }] } };
+}
+
 /** A refusal that the model reads. SDK clients throw on an HTTP error, and the model sees none. */
 export function toolError(text: string): { result: Record<string, unknown> } {
-  return { result: { content: [{ type: 'text', text }], isError: true } };
+  return { result: { ...toolText(text).result, isError: true } };
 }
 
 export function notificationJson(method: string, params?: Params): string {

@@ -63,13 +63,8 @@ export async function start(
   try {
     return await server.start(visit, hello, resurrected);
   } catch (error) {
-    reportFault(
-      settings.core,
-      SERVER_FAILED.code,
-      'Building an MCP server threw',
-      error,
-      visit.req,
-    );
+    const what = 'Building an MCP server threw';
+    reportFault(settings.core, SERVER_FAILED.code, what, error, visit.req);
     if (session.server === server) table.sleep(session, 'failed');
     return SERVER_FAILED;
   }

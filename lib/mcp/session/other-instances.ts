@@ -1,6 +1,6 @@
 import type { SessionNews } from '../relay.js';
 import type { Services } from '../services.js';
-import { adopt } from './record.js';
+import { adopt } from './record-store.js';
 
 /** Acts on what another instance says of a session that this one holds too. */
 export function hearOfSession({ table, relay }: Services, news: SessionNews): void {

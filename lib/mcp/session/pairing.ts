@@ -1,7 +1,8 @@
 import type { Request } from 'express';
 import { credentialOwner } from '../../registry/credentials.js';
 import { principalOwner } from '../../store/owner.js';
-import { applyGrant, reportRefusal, verify, type Visit } from '../access/visit.js';
+import { applyGrant, verify } from '../access/bearer.js';
+import { reportRefusal, type Visit } from '../access/visit.js';
 import {
   failure,
   isList,
@@ -10,6 +11,7 @@ import {
   RpcCode,
   type RpcRequest,
   toolError,
+  toolText,
 } from '../protocol/messages.js';
 import { Refusal, SESSION_NOT_FOUND } from '../protocol/refusals.js';
 import type { Services } from '../services.js';
@@ -141,8 +143,4 @@ function announceLists(services: Services, session: Session): void {
   for (const list of LISTS) {
     void sendToListener(services, session, notificationJson(`notifications/${list}/list_changed`));
   }
-}
-
-function toolText(text: string): Outcome {
-  return { result: { content: [{ type: 'text', text }] } };
 }

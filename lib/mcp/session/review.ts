@@ -1,7 +1,8 @@
-import { authenticate, reportRefusal, type Visit } from '../access/visit.js';
+import { authenticate } from '../access/bearer.js';
+import { reportRefusal, type Visit } from '../access/visit.js';
 import type { Services } from '../services.js';
 import { checkPairing } from './pairing.js';
-import { REVIEW_MS } from './record.js';
+import { REVIEW_MS } from './record-store.js';
 import type { Session } from './session.js';
 
 /**

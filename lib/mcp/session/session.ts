@@ -3,7 +3,8 @@ import type { RpcNotification, RpcRequest, RpcResponse } from '../protocol/messa
 import type { Refusal } from '../protocol/refusals.js';
 import { FIRST_PRIMED_VERSION } from '../protocol/versions.js';
 import type { LiveServer } from './live-server.js';
-import { type Recorded, type SessionFields, subscriptionsOf } from './record.js';
+import type { Recorded } from './record-store.js';
+import { type SessionFields, subscriptionsOf } from './record.js';
 import { SessionStreams } from './streams.js';
 
 /** The token that a session paired with. It lives in memory alone, and goes with the server. */

@@ -5,12 +5,10 @@ import { type Refusal, SESSION_NOT_FOUND, STORE_UNAVAILABLE } from '../protocol/
 import { Recency } from '../recency.js';
 import type { Relay } from '../relay.js';
 import type { McpCloseReason } from '../server/factory.js';
-import { type Edit, type SessionFields, SessionRecords } from './record.js';
+import { SessionRecords } from './record-store.js';
+import type { Edit, SessionFields } from './record.js';
 import { Session } from './session.js';
 import { Slots } from './slots.js';
-
-/** A GET stream costs about a fortieth of what a server does. */
-export const STREAMS_PER_SLOT = 40;
 
 /** The sessions that this instance holds, and every way in which one leaves. */
 export class SessionTable {
@@ -113,7 +111,7 @@ export class SessionTable {
     if (!session.ended && (session.server || session.visits > 0)) return;
     if (session.listening) {
       this.#sleepers.use(session);
-      if (this.#sleepers.size <= STREAMS_PER_SLOT * this.settings.maxSessions) return;
+      if (this.#sleepers.size <= this.settings.maxServerlessStreams) return;
       const oldest = this.#sleepers.oldest()!;
       this.#sleepers.delete(oldest);
       oldest.streams.stopListening();

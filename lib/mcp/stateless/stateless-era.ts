@@ -1,4 +1,3 @@
-import type { ServerResponse } from 'node:http';
 import { admitCall } from '../access/attribution.js';
 import type { Visit } from '../access/visit.js';
 import { isCacheable } from '../answer-cache.js';
@@ -6,7 +5,6 @@ import { type CallContext, CONTEXT, uncharged } from '../call-context.js';
 import { reportFault } from '../faults.js';
 import {
   isRequest,
-  jsonOf,
   type Message,
   responseJson,
   resultJson,
@@ -16,46 +14,30 @@ import {
 import { Refusal, SERVER_FAILED, SHUTTING_DOWN, unsupportedVersion } from '../protocol/refusals.js';
 import { Reply } from '../protocol/reply.js';
 import { versionHeader } from '../protocol/versions.js';
-import { Recency } from '../recency.js';
 import { Lease } from '../server/lease.js';
 import { webRequestOf } from '../server/request-info.js';
 import type { Services } from '../services.js';
-import { STREAMS_PER_SLOT } from '../session/table.js';
 import { forward } from './forward.js';
+import { checkListenSize, LISTEN, ListenStreams } from './listen-streams.js';
 import { type PooledServer, ServerPool, type StatelessServer } from './pool.js';
 import { needsSdk, poolKeyOf, prepare, serveWithPooled } from './reuse.js';
 import { RunningRequests } from './running.js';
 import { isV2, SdkHandlers } from './sdk.js';
 
-const LISTEN = 'subscriptions/listen';
-/** A stream keeps its whole request for as long as it is open. */
-const MAX_LISTEN_CHARACTERS = 32 * 1024;
-
-const LISTEN_TOO_LARGE = new Refusal(
-  413,
-  'listen_too_large',
-  `${LISTEN} is longer than ${MAX_LISTEN_CHARACTERS} characters. Name fewer resources in each.`,
-);
-
 const SDK_MISMATCH =
   'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
   'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
-
-interface Listener {
-  res: ServerResponse;
-  /** Held because its signal, which tells the SDK of an abort, is collected along with it. */
-  request: Request;
-}
 
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
 export class StatelessEra {
   readonly sdk = new SdkHandlers();
   readonly pool: ServerPool;
-  readonly #listeners = new Recency<Listener>();
+  readonly #listeners: ListenStreams;
   readonly #running: RunningRequests;
 
   constructor(private readonly services: Services) {
     this.pool = new ServerPool(services.settings);
+    this.#listeners = new ListenStreams(services.settings.maxServerlessStreams);
     this.#running = new RunningRequests(services.settings.maxSessions);
   }
 
@@ -64,8 +46,8 @@ export class StatelessEra {
     // Pairing needs a session.
     if (visit.mustPair) return unsupportedVersion(versionHeader(visit.req));
     if (!isRequest(message)) return this.#serveAlone(visit, message, uncharged(visit.caller));
-    if (message.method === LISTEN && !fitsStream(visit.req.body ?? message))
-      return LISTEN_TOO_LARGE;
+    const tooLarge = message.method === LISTEN && checkListenSize(visit.req.body ?? message);
+    if (tooLarge) return tooLarge;
 
     const key = cache && poolKeyOf(visit, message);
     const cached = key && isCacheable(message) ? cache.get(message.method + key) : undefined;
@@ -152,7 +134,7 @@ export class StatelessEra {
     const forwarding = forward(response, reply, res, id).catch(() => void res.destroy());
     if (method === LISTEN) {
       // The stream holds no server, so it counts with the streams and not with the requests.
-      this.#addListener({ res, request });
+      this.#listeners.add({ res, request });
     } else {
       await forwarding;
       res.off('close', cancel);
@@ -160,25 +142,10 @@ export class StatelessEra {
     void built.lease.close('finished');
     return undefined;
   }
-
-  #addListener(listener: Listener): void {
-    if (listener.res.destroyed) return;
-    const listeners = this.#listeners;
-    listeners.use(listener);
-    listener.res.on('close', () => listeners.delete(listener));
-    if (listeners.size <= STREAMS_PER_SLOT * this.services.settings.maxSessions) return;
-    const oldest = listeners.oldest()!;
-    listeners.delete(oldest);
-    oldest.res.destroy();
-  }
 }
 
 function answer({ res }: Visit, json: string): undefined {
   new Reply(res).answer(json);
-}
-
-function fitsStream(body: unknown): boolean {
-  return (jsonOf(body)?.length ?? Infinity) <= MAX_LISTEN_CHARACTERS;
 }
 
 function isPooled(built: StatelessServer): built is PooledServer {
