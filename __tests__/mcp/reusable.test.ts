@@ -127,3 +127,10 @@ test('a server that was built under other scopes does not fill the cache', async
   const narrow = await open(url, bearer('ann'));
   expect(namesOf(await narrow.ask('tools/list'))).not.toContain('wipe');
 });
+
+test("the app's list changes do not spend a caller's allocations", async () => {
+  const { url, router, built } = await setUpReusable({ allocationsPerMinute: 1 });
+  const session = await open(url);
+  await router.notify.toolsChanged();
+  expect([await session.status(), built.length]).toEqual([200, 2]);
+});

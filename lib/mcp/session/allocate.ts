@@ -101,7 +101,9 @@ export function rebuild(
 async function replay(services: Services, session: Session, visit: Visit, bond: Bond | undefined) {
   const { settings, table, limitAllocation } = services;
   const bondBefore = session.bond;
-  const refusal = await limitAllocation(visit);
+  // The app asked for this one, by announcing a list change.
+  const renewal = session.server?.outdated && bond === bondBefore;
+  const refusal = renewal ? undefined : await limitAllocation(visit);
   if (refusal || session.bond !== bondBefore) return refusal ?? SESSION_CHANGED;
   const server = allocate(services, session, visit, bond);
   if (server instanceof Refusal) return server;
