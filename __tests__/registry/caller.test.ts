@@ -95,6 +95,7 @@ describe('with no principal, the owner', () => {
     'X-User-Id',
     'Ocp-Apim-Subscription-Key',
     'Cf-Access-Jwt-Assertion',
+    'X-Hub-Secret',
     'Cookie',
   ])('depends on %s, and does not reveal it', async (name) => {
     const { ownerOf } = setUp();
@@ -104,10 +105,24 @@ describe('with no principal, the owner', () => {
     expect(owner).not.toContain('secret');
   });
 
-  test.each(['X-CSRF-Token', 'X-XSRF-Token', 'Idempotency-Key', 'User-Agent', 'Sec-Fetch-User'])(
-    'ignores %s',
+  test.each([
+    'X-CSRF-Token',
+    'X-XSRF-Token',
+    'X-Aws-Waf-Token',
+    'Idempotency-Key',
+    'User-Agent',
+    'Sec-Fetch-User',
+  ])('ignores %s', async (name) => {
+    expect(await setUp().ownerOf({ [name]: 'value' })).toBe('anonymous');
+  });
+
+  test.each(['X-User-Timezone', 'X-Client-Key', 'X-Device-Token', 'Proxy-Authorization'])(
+    'still depends on the cookie beside a shared %s',
     async (name) => {
-      expect(await setUp().ownerOf({ [name]: 'value' })).toBe('anonymous');
+      const { ownerOf } = setUp();
+      expect(await ownerOf({ [name]: 'same', Cookie: 'id=ann' })).not.toBe(
+        await ownerOf({ [name]: 'same', Cookie: 'id=bob' }),
+      );
     },
   );
 

@@ -3,21 +3,40 @@ import type { Request } from 'express';
 
 export const ANONYMOUS = 'anonymous';
 
-const CREDENTIAL_WORDS = [
-  'auth(?:orization|entication|enticated)?',
-  '(?:api|access|app|client|functions|private|secret|subscription)[-_]?key',
-  '(?:auth|access|api|id)?token',
-  'secret|password|credentials?|jwt|oidc|principal|email',
-  'user(?:name|id)?',
-];
-const CREDENTIAL = new RegExp(`(?:^|[-_])(?:${CREDENTIAL_WORDS.join('|')})(?:$|[-_])`);
+/** Names that end like this say who is calling, whatever the cookies say. */
+const CREDENTIAL = namesWith('$', [
+  'auth(?:orization|entication)?',
+  '(?:api|access|functions|secret|subscription)[-_]?key',
+  '(?:access|api|auth|id|private|session)[-_]?token',
+  'jwt(?:[-_]assertion)?',
+  'user(?:name|[-_]?id)?|email',
+]);
+/** These may be credentials, or may be the same for everyone. They tell callers apart too. */
+const DOUBTFUL = namesWith('$|[-_]', [
+  'auth|token|secret|password|credentials?|jwt|oidc|principal',
+  '(?:app|client|private)[-_]?key',
+]);
 /** These only look like credentials, and may change between a request and its retry. */
-const LOOKALIKE = /[cx]srf|forgery|verification|captcha|idempoten|user[-_]agent|^sec-/;
+const LOOKALIKE = /[cx]srf|forgery|verification|captcha|waf|idempoten|^(?:sec|proxy)-/;
+
+function namesWith(ending: string, words: string[]): RegExp {
+  return new RegExp(`(?:^|[-_])(?:${words.join('|')})(?:${ending})`);
+}
 
 /** Whose data a request with no principal is: a hash of the credentials that it presents. */
 export function credentialOwner(req: Request): string {
-  const credentials = credentialHeaders(req) || sessionCookie(req) || req.headers.cookie;
-  return credentials ? `credentials:${hash('sha256', credentials, 'base64url')}` : ANONYMOUS;
+  const { headers } = req;
+  const lines: string[] = [];
+  let identified = false;
+  for (const name in headers) {
+    const certain = CREDENTIAL.test(name);
+    if (!(certain || DOUBTFUL.test(name)) || LOOKALIKE.test(name) || !headers[name]) continue;
+    lines.push(`${name}: ${(name === 'authorization' && bearerOf(req)) || String(headers[name])}`);
+    identified ||= certain;
+  }
+  if (!identified && headers.cookie) lines.push(sessionCookie(req) ?? `cookie: ${headers.cookie}`);
+  if (lines.length === 0) return ANONYMOUS;
+  return `credentials:${hash('sha256', lines.sort().join('\n'), 'base64url')}`;
 }
 
 /** The token of an `Authorization: Bearer` header, whose scheme has any case (RFC 9110 §11.1). */
@@ -25,19 +44,9 @@ export function bearerOf(req: Request): string | undefined {
   return /^bearer[ \t]+(.+)$/i.exec(req.headers.authorization ?? '')?.[1];
 }
 
-function credentialHeaders(req: Request): string {
-  const lines: string[] = [];
-  for (const name in req.headers) {
-    if (!CREDENTIAL.test(name) || LOOKALIKE.test(name)) continue;
-    const value = (name === 'authorization' && bearerOf(req)) || req.headers[name];
-    if (value) lines.push(`${name}: ${String(value)}`);
-  }
-  return lines.sort().join('\n');
-}
-
 /** express-session makes up a new id for each request that brings no cookie. */
 function sessionCookie(req: Request & { sessionID?: unknown }): string | undefined {
   const id = req.sessionID;
   const carried = typeof id === 'string' && req.headers.cookie?.includes(encodeURIComponent(id));
-  return carried ? `\nsession: ${id}` : undefined;
+  return carried ? `session: ${id}` : undefined;
 }
