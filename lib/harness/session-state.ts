@@ -1,6 +1,7 @@
 import type { Caller } from '../registry/caller.js';
 import type { Snapshot } from '../registry/core.js';
-import { type HarnessSessionState, ownerMarkOf, readOwnerMarks } from '../registry/gate-marks.js';
+import { ownerMarkOf, readOwnerMarks } from '../registry/gate-marks.js';
+import type { HarnessSessionState } from '../registry/harness-state.js';
 import { agentsOf, gateStateOf, listSessions, readSession } from '../registry/harness-sessions.js';
 import type { Fields } from '../store/contract.js';
 import { fieldOf, openingOf } from './gates/transitions.js';

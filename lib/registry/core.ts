@@ -4,7 +4,7 @@ import type { Records, Store, Subscription, Usage } from '../store/contract.js';
 import { AnnouncedCalls } from './announced-calls.js';
 import { type Callers, createCallers, type Identify } from './caller.js';
 import { Decisions } from './decisions.js';
-import type { HarnessSessionState } from './gate-marks.js';
+import type { HarnessSessionState } from './harness-state.js';
 import { createWarn } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
