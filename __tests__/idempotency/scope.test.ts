@@ -140,6 +140,20 @@ test.each([
   expect(await send({ key: 'third' })).toMatchObject({ status: 201, replayed: false });
 });
 
+test.each([
+  ['answers 200', (_req, res) => res.json({ wait: true }), false],
+  ['lets the write through', (_req, _res, next) => next(), true],
+])('when onBlocked %s, the key follows whether the write ran', async (_, onBlocked, replayed) => {
+  const { registry, clock } = testRegistry();
+  const { send } = await guardedApp({
+    after: [floodGuard({ registry, blockAfter: 1, onBlocked })],
+  });
+  await send();
+  await send({ key: 'blocked' });
+  clock.advance(60_000);
+  expect(await send({ key: 'blocked' })).toMatchObject({ status: 201, replayed });
+});
+
 test('replays and refusals are reported, with neither the key nor the body', async () => {
   const { send, decisions } = await guardedApp({ before: [express.json()] });
   const sent = { key: 'secret', path: '/sessions/s/input', ...withHeader('X-Test-Login', 'ann') };

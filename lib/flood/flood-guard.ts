@@ -1,14 +1,28 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { andThen, type Awaitable, isPending } from '../awaitable.js';
+import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { sendProblem, setRetryAfter } from '../http/problem.js';
 import { addressOf, isUntrustedProxy, UNKNOWN_ADDRESS } from '../registry/address.js';
-import { type FloodDecision, offerBudget } from '../registry/budget.js';
+import { type FloodDecision, offerBudget, stoppedRequests } from '../registry/budget.js';
 import type { CallerLike } from '../registry/caller.js';
 import { idOf } from '../registry/identity.js';
 import { headerWriter } from './headers.js';
 import { Meter, type Reading, refusalCode, type Spender } from './meter.js';
 import { type FloodGuardOptions, parseFloodOptions } from './options.js';
-import { RequestFlood } from './request-flood.js';
+
+declare global {
+  namespace Express {
+    interface Request {
+      /**
+       * What `floodGuard` decided about this request.
+       *
+       * @example
+       * res.json(req.flood?.softCapped ? results.slice(0, 3) : results);
+       */
+      flood?: FloodDecision;
+    }
+  }
+}
 
 export interface FloodGuard extends RequestHandler {
   /**
@@ -33,6 +47,8 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
   const { core, id, skip, key: keyOf, onBlocked } = settings;
   const meter = new Meter(settings);
   const writeHeaders = headerWriter(settings);
+  const charged = Symbol(id);
+  type Marked = Request & { [charged]?: Reading | 'redeemed' };
 
   function charge(spender: Spender, req: Request, key?: string): Awaitable<Reading | undefined> {
     if (spender.principal === undefined && isUntrustedProxy(spender.address, req)) {
@@ -51,20 +67,29 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
     );
   }
 
-  function answer(reading: Reading, req: Request, res: Response, next: NextFunction): unknown {
+  function answer(reading: Reading, req: Marked, res: Response, next: NextFunction): unknown {
     const { decision, refusal } = reading;
     const earlier = req.flood;
-    req.flood = new RequestFlood(meter, reading, earlier);
+    req[charged] = reading;
+    // A laxer guard further on must not hide this request's soft cap from the handler.
+    if (!earlier?.softCapped || decision.softCapped || decision.blocked) req.flood = decision;
     if (!res.headersSent) writeHeaders(res, reading, earlier !== undefined);
     if (refusal === undefined) return next();
 
     setRetryAfter(res, decision.retryAfterMs);
-    if (onBlocked) return onBlocked(req, res, next);
-    return sendProblem(res, { status: 429, code: refusalCode(reading.tally), detail: refusal });
+    stoppedRequests.add(req);
+    if (!onBlocked) {
+      return sendProblem(res, { status: 429, code: refusalCode(reading.tally), detail: refusal });
+    }
+    return onBlocked(req, res, (error?: unknown) => {
+      if (!error) stoppedRequests.delete(req);
+      next(error);
+    });
   }
 
-  function floodGuardMiddleware(req: Request, res: Response, next: NextFunction): void {
-    if (RequestFlood.chargeBy(meter, req.flood) || isPreflight(req)) return next();
+  function floodGuardMiddleware(req: Marked, res: Response, next: NextFunction): void {
+    useDictionaryMode(req, res);
+    if (req[charged] || isPreflight(req)) return next();
     const { principal, session, agent } = core.callers.identityOf(req);
     // `req.ip` is slow, and a principal's budget does not depend on it.
     const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
@@ -77,13 +102,12 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
 
   offerBudget(floodGuardMiddleware, {
     id,
-    charge(caller, req: Request, key) {
+    charge(caller, req: Marked, key) {
       // Mounted in front of the router as well, the guard has charged this request's first call.
-      const charged = RequestFlood.chargeBy(meter, req.flood);
-      const reading = charged?.reading;
-      if (!reading) return charge(caller, req, key);
-      charged.reading = undefined;
-      return reading;
+      const earlier = req[charged];
+      if (earlier === undefined || earlier === 'redeemed') return charge(caller, req, key);
+      req[charged] = 'redeemed';
+      return earlier;
     },
   });
 

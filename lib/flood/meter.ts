@@ -3,8 +3,8 @@ import { andThen, type Awaitable } from '../awaitable.js';
 import { wholeSeconds } from '../http/problem.js';
 import type { Verdict } from '../registry/budget.js';
 import { type Caller, holderOf } from '../registry/caller.js';
+import { type Charger, chargerOf } from '../registry/charger.js';
 import type { Charge, Tally } from '../store/contract.js';
-import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.js';
 import type { FloodSettings } from './options.js';
 
 /** A budget has no use for the owner, which takes a hash to work out. */
@@ -21,11 +21,12 @@ export class Meter {
   readonly #agentPrefix: string;
   readonly #keyPrefix: string;
   readonly #ceiling: Charge['ceiling'];
-  #duringOutage: MemoryCounters | undefined;
+  readonly #charge: Charger;
 
   constructor(settings: FloodSettings) {
     const { id, principalLimit } = settings;
     this.#settings = settings;
+    this.#charge = chargerOf(settings.core);
     // No guard's name holds a tab, so none can pass for another's name and agent.
     this.#agentPrefix = `a${id}\t`;
     this.#keyPrefix = `k${id}\t`;
@@ -44,11 +45,7 @@ export class Meter {
       ceiling: this.#ceiling,
     };
     const now = core.now();
-    return andThen(
-      core.store.counters.charge(charge, now),
-      (tally) => this.#judge(tally, now, spender, req),
-      () => this.#judge(this.#localCounters().charge(charge, now), now, spender, req),
-    );
+    return andThen(this.#charge(charge, now), (tally) => this.#judge(tally, now, spender, req));
   }
 
   #judge(tally: Tally, now: number, spender: Spender, req?: IncomingMessage): Reading {
@@ -91,14 +88,6 @@ export class Meter {
   #nudge(count: number, remainingMs: number): string {
     const { blockAfter, windowMs } = this.#settings;
     return `You have made ${count} of the ${blockAfter} calls allowed in ${windowMs / 1000} s. The count resets in ${wholeSeconds(remainingMs)} s. Make fewer, broader calls, or you will be blocked.`;
-  }
-
-  /** While the store is down, each instance enforces the limits by itself. */
-  #localCounters(): MemoryCounters {
-    if (this.#duringOutage) return this.#duringOutage;
-    const counters = new MemoryCounters(DEFAULT_MAX_COUNTERS);
-    this.#settings.core.attach({ reset: () => counters.clear() });
-    return (this.#duringOutage = counters);
   }
 }
 

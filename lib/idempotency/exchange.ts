@@ -2,6 +2,7 @@ import type { NextFunction, Request, Response } from 'express';
 import { andThen, type Awaitable } from '../awaitable.js';
 import { sendProblem } from '../http/problem.js';
 import { addressOf, isLocal } from '../registry/address.js';
+import { stoppedRequests } from '../registry/budget.js';
 import type { Caller } from '../registry/caller.js';
 import { ANONYMOUS, credentialOwner } from '../registry/credentials.js';
 import type { Claim } from './claim.js';
@@ -93,7 +94,8 @@ export class Exchange {
   #remembers(status: number): boolean {
     const { remember, core } = this.settings;
     // floodGuard's refusal describes the moment, and the write behind it has not run.
-    if (!remember || (status >= 400 && this.req.flood?.blocked)) return status < 400;
+    if (stoppedRequests.has(this.req)) return false;
+    if (!remember) return status < 400;
     try {
       return remember(status);
     } catch (error) {

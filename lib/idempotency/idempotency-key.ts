@@ -1,7 +1,7 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { andThen, type Awaitable, isPending } from '../awaitable.js';
 import type { CallerLike } from '../registry/caller.js';
-import { useDictionaryMode } from './dictionary-mode.js';
+import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { Exchange } from './exchange.js';
 import { agreed, keyInBody, keyInHeader, type KeyReading } from './key.js';
 import { ledgerOf } from './ledger.js';

@@ -34,6 +34,9 @@ export interface Budget {
   charge(caller: Caller, req: Request, key?: string): Awaitable<Verdict | undefined>;
 }
 
+/** Requests that a flood guard has stopped, with whatever status. Their handlers have not run. */
+export const stoppedRequests = new WeakSet<Request>();
+
 const budgets = new WeakMap<object, Budget>();
 
 export function offerBudget(guard: object, budget: Budget): void {
