@@ -25,16 +25,21 @@ export const cases = [
   {
     title: 'floodGuard, both levels and headers',
     measure: 'inside',
-    contestants: limiters,
+    contestants: { ...limiters, 'req.flood and two headers, no limiter': { limiter: 'floor' } },
     ratios,
   },
   {
-    title: 'floodGuard, by address, 20,000 IPv6 clients behind a proxy',
+    title: 'floodGuard, the whole request',
+    measure: 'cpu',
+    contestants: { bare: {}, ...limiters },
+  },
+  ...[1000, 1e6].map((clients) => ({
+    title: `floodGuard, by address, ${clients} IPv6 clients in turn behind a proxy`,
     measure: 'inside',
-    setup: { ipv6: true },
+    setup: { ipv6: clients },
     contestants: limiters,
     ratios,
-  },
+  })),
   {
     title: 'floodGuard, 1M distinct keys',
     measure: 'heap',
@@ -76,6 +81,8 @@ export async function start(setup) {
 
 /** The peers count one level only. */
 function middleware({ limiter, ipv6 }) {
+  if (limiter === undefined) return (_req, _res, next) => next();
+  if (limiter === 'floor') return floor;
   if (limiter === 'ours') return floodGuard({ blockAfter: limit, windowMs });
 
   const keyOf = ({ user, headers }) =>
@@ -93,15 +100,27 @@ function middleware({ limiter, ipv6 }) {
   };
 }
 
-export function drive({ ipv6 }, post) {
+/** What any middleware must do to give the same output, with nothing counted. */
+function floor(req, res, next) {
+  req.flood = { user: req.user.id, agent: req.headers['x-agent-id'] };
+  res.setHeader('RateLimit-Policy', '"agent";q=120;w=60, "principal";q=1200;w=60');
+  res.setHeader('RateLimit', '"agent";r=119;t=60, "principal";r=1199;t=60');
+  next();
+}
+
+export function drive({ ipv6, limiter }, post) {
   return async (serial) => {
     const headers = {
       authorization: `user-${serial % 50}`,
       'x-session-id': '7694abb8-d051-492f-aa3b-ecaa8f06c47e',
       'x-agent-id': `agent-${serial % 7}`,
     };
-    if (ipv6) headers['x-forwarded-for'] = `2001:db8:${(serial % 20_000).toString(16)}::1`;
-    assert.match((await post('/', '', headers)).headers.ratelimit, /r=\d+/);
+    if (ipv6) {
+      const client = (serial % ipv6).toString(16).padStart(6, '0');
+      headers['x-forwarded-for'] = `2001:db8:${client.slice(0, 4)}:${client.slice(4)}00::1`;
+    }
+    const reply = await post('/', '', headers);
+    assert.match(limiter ? reply.headers.ratelimit : reply.text, limiter ? /r=\d+/ : /ok/);
   };
 }
 

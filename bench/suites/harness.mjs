@@ -67,7 +67,7 @@ export async function drive({ route = 'claude', sessions = 1, lines = 1, writeBy
 
   function payloadOf(serial) {
     // No two lines are the same, so that no cache can answer.
-    const line = `cd packages/p${serial} && git -C . status --short | grep -v lock; echo "at $(date +%s)" > log.txt\n`;
+    const line = `cd packages/p${serial} && git -C . status --short | grep -v lock; echo "at $HOME" > log.txt\n`;
     const input = writeBytes
       ? { file_path: '/work/a.ts', content }
       : { command: line.repeat(lines) };

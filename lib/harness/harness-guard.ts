@@ -1,4 +1,5 @@
 import { type Request, type RequestHandler, type Response, Router } from 'express';
+import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
 import { sendProblem } from '../http/problem.js';
@@ -56,6 +57,7 @@ export function harnessGuard(options?: HarnessGuardOptions): Router {
 
   function posted(dialect: Dialect): RequestHandler {
     return (req, res) => {
+      useDictionaryMode(req, res);
       if (!allowsOrigin(req)) return sendProblem(res, FOREIGN_ORIGIN);
       readBody(req, res, (body) =>
         answerHook(settings, dialect, req, res, () => payloadOf(body, req)),

@@ -1,4 +1,5 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
+import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
 import { idOf } from '../registry/identity.js';
 import { type AuthInfo, reportRefusal, type Visit } from './access/visit.js';
@@ -85,6 +86,7 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
   }
 
   function mcpSessionRouterMiddleware(req: Request, res: Response, next: NextFunction): void {
+    useDictionaryMode(req, res);
     const mount = mountOf(req, next);
     if (mount === undefined) return next();
     const caller = core.callers.callerOf(req);

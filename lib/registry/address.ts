@@ -9,8 +9,10 @@ export const UNKNOWN_ADDRESS = 'unknown';
 const WITH_PORT = /^(?:([\d.]+):\d+|\[(.+)\](?::\d+)?)$/;
 const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
 
-/** Parsing an IPv6 address costs more than all the rest of a decision. */
-const parsed = new LRUCache<string, string>({ max: 4096 });
+const MAX_IP_LENGTH = 80;
+
+/** Parsing an IPv6 address costs more than all the rest of a decision. About 5 MB when full. */
+const parsed = new LRUCache<string, string>({ maxSize: 2 ** 15, sizeCalculation: () => 1 });
 
 /** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
 export function addressOf(req: Request): string {
@@ -18,10 +20,12 @@ export function addressOf(req: Request): string {
 }
 
 function clientOf(ip: string | undefined): string {
-  if (ip === undefined) return UNKNOWN_ADDRESS;
-  const known = parsed.get(ip);
-  if (known !== undefined) return known;
+  if (ip === undefined || ip.length > MAX_IP_LENGTH) return UNKNOWN_ADDRESS;
+  // A copy: `ip` may be a slice of a long header, which it would keep alive.
+  return parsed.get(ip) ?? parse(Buffer.from(ip).toString());
+}
 
+function parse(ip: string): string {
   const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
   const bare = ipv4 ?? ipv6 ?? ip;
   // Express passes on whatever text a trusted proxy forwarded.
