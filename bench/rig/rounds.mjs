@@ -4,9 +4,9 @@ import { join } from 'node:path';
 import { clientOf } from './client.mjs';
 import { repeat } from './repeat.mjs';
 
-const WARM_UP_MS = 2500;
-const ROUNDS = 9;
-const ROUND_MS = 350;
+const WARM_UP_MS = 5000;
+const ROUNDS = 21;
+const ROUND_MS = 200;
 
 /** Runs a case's contestants in turn, round after round, and returns the samples of each. */
 export async function runCase(suiteName, suite, benchCase) {
