@@ -1,21 +1,35 @@
 import { execSync } from 'node:child_process';
-import { chmodSync, readFileSync, rmSync } from 'node:fs';
-import { buildSync } from 'esbuild';
+import { readFileSync, rmSync } from 'node:fs';
+import { posix } from 'node:path';
+import { build } from 'esbuild';
+
+/** Holds `StoreUnavailableError`, which must be one class for all the entry points. */
+const CONTRACT = 'store/contract';
+const ENTRY_POINTS = ['index', 'store/redis/index', 'harness/cli', CONTRACT];
+
+const { dependencies, peerDependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
+const licence = readFileSync('node_modules/unbash/LICENSE', 'utf8');
 
 rmSync('dist', { recursive: true, force: true });
 execSync('tsc --project lib', { stdio: 'inherit' });
-chmodSync('dist/harness/cli.js', 0o755);
 
-// unbash is ESM-only, which a user's jest cannot require, so it ships as a CommonJS bundle.
-const licence = readFileSync('node_modules/unbash/LICENSE', 'utf8');
-buildSync({
-  entryPoints: ['lib/harness/shell/unbash.ts'],
-  outfile: 'dist/harness/shell/unbash.js',
-  bundle: true,
-  format: 'cjs',
-  platform: 'node',
-  target: 'node20',
-  preserveSymlinks: true,
-  banner: { js: `/*! Bundles unbash.\n\n${licence}*/` },
-});
-rmSync('dist/harness/shell/unbash.d.ts');
+// One file loads several times faster than many. It also takes in unbash, which is ESM-only.
+for (const entry of ENTRY_POINTS) {
+  const shareContract = (plugin) =>
+    plugin.onResolve({ filter: /\/contract\.js$/ }, () => ({
+      path: `./${posix.relative(posix.dirname(entry), CONTRACT)}.js`,
+      external: true,
+    }));
+  await build({
+    entryPoints: [`lib/${entry}.ts`],
+    outfile: `dist/${entry}.js`,
+    bundle: true,
+    format: 'cjs',
+    platform: 'node',
+    target: 'node20',
+    external: Object.keys({ ...dependencies, ...peerDependencies }),
+    plugins: [{ name: 'share-contract', setup: shareContract }],
+    preserveSymlinks: true,
+    banner: entry === 'index' ? { js: `/*! Bundles unbash.\n\n${licence}*/` } : {},
+  });
+}

@@ -3,7 +3,7 @@ import { sendJson } from './json.js';
 
 export interface Problem {
   status: number;
-  /** Stable, and listed in `docs/errors.md`. */
+  /** Stable, and listed in `docs/`. */
   code: string;
   /** What happened, and what would work. */
   detail: string;

@@ -35,7 +35,7 @@ export interface Budget {
 }
 
 /** Requests that a flood guard has stopped, with whatever status. Their handlers have not run. */
-export const stoppedRequests = new WeakSet<Request>();
+export const stoppedRequests = new WeakSet<object>();
 
 const budgets = new WeakMap<object, Budget>();
 

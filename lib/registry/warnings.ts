@@ -1,7 +1,8 @@
 import type { IncomingMessage } from 'node:http';
+import { warn as warnProcess } from '../store/warning.js';
 import { logOf } from './request-log.js';
 
-/** Reports a misuse, once for each code. `docs/errors.md` lists the codes. */
+/** Reports a misuse, once for each code. Each part's page in `docs/` lists its codes. */
 export type Warn = (code: string, message: string, req?: IncomingMessage) => void;
 
 export function createWarn(): Warn {
@@ -11,6 +12,6 @@ export function createWarn(): Warn {
     reported.add(code);
     const log = logOf(req);
     if (log) log.warn({ code }, `sessionward: ${message}`);
-    else process.emitWarning(message, { type: 'SessionwardWarning', code });
+    else warnProcess(code, message);
   };
 }

@@ -1,4 +1,4 @@
-import { type Command, forEachChild, parse, type SyntaxNode } from './unbash.js';
+import { type Command, forEachChild, parse, type SyntaxNode } from 'unbash';
 import { looseWords, programOf } from './words.js';
 import { unwrap } from './wrappers.js';
 
