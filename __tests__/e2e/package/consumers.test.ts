@@ -1,0 +1,141 @@
+import { spawn } from 'node:child_process';
+import { existsSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { beforeAll, describe, expect, jest, test } from '@jest/globals';
+import request from 'supertest';
+import { snippetsOf } from '../../support/markdown.js';
+import {
+  copySources,
+  installInto,
+  packedTarball,
+  root,
+  run,
+  scratchFolder,
+} from '../../support/package.js';
+import { freePort, untilListening } from '../../support/ports.js';
+
+jest.setTimeout(400_000);
+
+const tool = (name) => join(root, 'node_modules/.bin', name);
+const [esm] = snippetsOf('README.md');
+const commonjs = esm.replaceAll(/^import (.+) from (.+);$/gm, 'const $1 = require($2);');
+
+async function expectSnippetToWork(folder, file, source) {
+  writeFileSync(join(folder, file), source);
+  const port = await freePort();
+  const env = { ...process.env, PORT: port };
+  const server = spawn(process.execPath, [file], { cwd: folder, env, stdio: 'inherit' });
+  try {
+    await untilListening(server, port);
+    const client = request(`http://127.0.0.1:${port}`);
+    const prompt = () =>
+      client.post('/sessions/s/input').send({ input: 'hi', idempotencyKey: 'k' });
+    await prompt().expect(202, { accepted: 'hi' }).expect('RateLimit', /r=119/);
+    await prompt().expect(202, { accepted: 'hi' }).expect('Idempotent-Replayed', 'true');
+
+    const write = { session_id: 's', tool: 'Write', input: { file_path: '/a.txt' } };
+    const { body } = await client.post('/hooks/check').send(write);
+    expect(body).toMatchObject({ allow: false, hint: 'Call make_plan before you edit.' });
+  } finally {
+    server.kill();
+  }
+}
+
+test('publint and attw find nothing in the tarball', async () => {
+  const tarball = await packedTarball();
+  expect(await run(root, tool('publint'), '--strict', tarball)).toContain('All good');
+  expect(await run(root, tool('attw'), tarball)).toContain('No problems found');
+});
+
+describe.each([4, 5])('the tarball beside Express %i, with no MCP SDK', (major) => {
+  const folder = scratchFolder();
+  beforeAll(() => installInto(folder, `express@${major}`, `@types/express@${major}`));
+
+  test.each([
+    ['import', 'app.mjs', esm],
+    ['require', 'app.cjs', commonjs],
+  ])("runs the README's snippet with %s", async (_, file, source) => {
+    expect(existsSync(join(folder, 'node_modules/@modelcontextprotocol'))).toBe(false);
+    await expectSnippetToWork(folder, file, source);
+  });
+
+  test('gives import and require the same names and one default registry', async () => {
+    const script = `
+      for (const name of ['sessionward', 'sessionward/redis']) {
+        const required = (await import('node:module')).createRequire(process.cwd() + '/')(name);
+        const imported = await import(name);
+        console.log(Object.keys(required).filter((key) => imported[key] === required[key]).sort().join());
+      }`;
+    const output = await run(folder, process.execPath, '--input-type=module', '--eval', script);
+    expect(output.trim().split('\n')).toEqual([
+      'StoreUnavailableError,callContext,createRegistry,defaultRegistry,eventStream,' +
+        'floodGuard,harnessGuard,hookConfig,idempotencyKey,mcpSessionRouter,memoryStore,readIdempotencyKey',
+      'redisStore',
+    ]);
+  });
+
+  test("gives the Redis store the main entry point's error class", async () => {
+    const script = `
+      const { createRegistry, StoreUnavailableError } = require('sessionward');
+      const down = () => Promise.reject(new Error('down'));
+      const client = { duplicate: down, evalshaBuffer: down, options: {} };
+      createRegistry({ store: require('sessionward/redis').redisStore({ client }) })
+        .snapshot()
+        .catch((error) => console.log(error instanceof StoreUnavailableError));`;
+    expect(await run(folder, process.execPath, '--eval', script)).toBe('true\n');
+  });
+
+  test('type-checks in CommonJS and ESM, its own declarations included', async () => {
+    const source = `${esm}
+      import { redisStore } from 'sessionward/redis';
+      app.get('/', (req, res) => void res.json((req.flood?.count ?? 0) satisfies number));
+      // @ts-expect-error
+      floodGuard({ blockAfter: '5' });
+      // @ts-expect-error
+      redisStore({ client: 'redis://' });`;
+    const files = ['typed.cts', 'typed.mts'];
+    for (const file of files) writeFileSync(join(folder, file), source);
+    const flags = ['--noEmit', '--strict', '--module', 'node20', '--types', 'node'];
+    expect(await run(folder, tool('tsc'), ...flags, ...files)).toBe('');
+  });
+
+  test("loads in a user's default jest, shell parser included", async () => {
+    const source = `
+      const { once } = require('node:events');
+      const { harnessGuard } = require('sessionward');
+      test('denies', async () => {
+        const gates = [{ name: 'tests', blocks: [{ command: 'git push' }] }];
+        const server = require('express')().use(harnessGuard({ gates })).listen(0, '127.0.0.1');
+        await once(server, 'listening');
+        const allows = async (command) => {
+          const body = JSON.stringify({ session_id: 's', tool: 'Bash', input: { command } });
+          const url = 'http://127.0.0.1:' + server.address().port + '/check';
+          return (await (await fetch(url, { method: 'POST', body })).json()).allow;
+        };
+        const answers = [await allows('cd x && git push'), await allows('echo "git push"')];
+        server.close().closeAllConnections();
+        expect(answers).toEqual([false, true]);
+      });`;
+    writeFileSync(join(folder, 'user.test.js'), source);
+    expect(JSON.parse(await run(folder, tool('jest'), '--json')).numPassedTests).toBe(1);
+  });
+
+  test('has the hooks command', async () => {
+    const command = ['sessionward', 'hooks', 'claude', '--url', 'http://127.0.0.1:3000/hooks'];
+    const output = await run(folder, 'npm', 'exec', '--no', '--', ...command);
+    expect(JSON.parse(output).hooks.PreToolUse).toHaveLength(1);
+  });
+});
+
+test('installs from a git URL', async () => {
+  const [repository, folder] = [scratchFolder(), scratchFolder()];
+  copySources(repository);
+  const git = (...words) => run(repository, 'git', ...words);
+  await git('init');
+  await git('add', '.');
+  await git('-c', 'user.name=test', '-c', 'user.email=test@example.com', 'commit', '-m', 'Test');
+
+  writeFileSync(join(folder, 'package.json'), '{}');
+  await run(folder, 'npm', 'install', '--prefer-offline', 'express', `git+file://${repository}`);
+  await expectSnippetToWork(folder, 'app.mjs', esm);
+});
