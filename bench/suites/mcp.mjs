@@ -48,6 +48,14 @@ export const cases = [
     [...over(ours, v2, tuned), [v2, reusable]],
     { measure: 'heap', count: 10_000 },
   ),
+  {
+    title: 'MCP session records, 40,000 with no server',
+    measure: 'heap',
+    count: 40_000,
+    setup: { work: 'open' },
+    contestants: { [reusable]: all[reusable] },
+    ratios: { 'bytes a record': (m) => (m[reusable] * 1e6) / 40_000 },
+  },
   ...[1, 200].flatMap((tools) =>
     ['call', 'list'].map((work) =>
       compare(`${work}, ${tools} tools`, { work, tools }, [
@@ -115,6 +123,7 @@ export async function drive(setup, post) {
     assert.ok(text.includes(`"search_${tools - 1}"`), text);
   }
 
+  if (work === 'open') return open;
   if (work === 'handshake') return async () => list(await open(), 1);
   if (work === 'abandon') {
     const first = await open();
