@@ -90,8 +90,8 @@ test('idle children are reaped, and only the last twenty stay listed', async () 
   expect(sessions.map(({ id }) => id)).toEqual(ids.slice(2));
 });
 
-test.each(['SIGINT', 'SIGTERM'])('%s ends each stream and leaves no child', async (signal) => {
-  const { server, closed, newSession } = await startStreamer();
+test.each(['SIGINT', 'SIGTERM'])('%s to npm start ends each stream and child', async (signal) => {
+  const { server, closed, newSession } = await startStreamer({}, { command: ['npm', 'start'] });
   const [waiting, idle] = [await newSession(), await newSession()];
   await waiting.send('run');
   await waiting.events.next('approval');

@@ -40,7 +40,7 @@ export async function spawnStreamer({ cwd, env, after, command: [program, ...arg
       watch(`${url}${path}/events`, { authorization: `Bearer ${token}`, ...headers });
     const send = (input, idempotencyKey) =>
       call('POST', `${path}/input`, { input, idempotencyKey });
-    return { id, path, send, view, events: await view(), child: () => childOf(server.pid, id) };
+    return { id, path, send, view, events: await view(), child: () => childOf(id) };
   }
 
   return { url, link: printed('Open'), token, server, closed, output, call, newSession };
@@ -79,9 +79,9 @@ async function watch(url, headers) {
 }
 
 /** The process that the server started for a session, and the environment that it was given. */
-function childOf(serverPid, sessionId) {
+function childOf(sessionId) {
   const read = (...args) => execFileSync(args[0], args.slice(1), { encoding: 'utf8' });
-  const pid = Number(read('pgrep', '-P', String(serverPid), '-f', sessionId));
+  const pid = Number(read('pgrep', '-o', '-f', sessionId));
   const environment = read('ps', 'eww', '-p', String(pid));
   return { pid, environment, token: /STREAMER_TOKEN=(\S+)/.exec(environment)[1] };
 }
