@@ -1,4 +1,4 @@
-import { spawn, spawnSync } from 'node:child_process';
+import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtemp, rm } from 'node:fs/promises';
 import { createServer } from 'node:net';
@@ -9,7 +9,6 @@ import { Redis } from 'ioredis';
 
 /** Set `REDIS_SERVER` to test another build, such as `valkey-server`. */
 export const REDIS_SERVER = process.env.REDIS_SERVER ?? 'redis-server';
-export const hasRedisServer = spawnSync(REDIS_SERVER, ['--version']).status === 0;
 
 const SLOTS = 16_384;
 

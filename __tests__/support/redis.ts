@@ -1,25 +1,15 @@
 import { randomUUID } from 'node:crypto';
-import { afterAll, afterEach, beforeAll, describe } from '@jest/globals';
+import { afterAll, afterEach, beforeAll } from '@jest/globals';
 import { redisStore } from 'sessionward/redis';
+import { describeWith } from './programs.js';
 import { connect } from './redis-clients.js';
-import { hasRedisServer, REDIS_SERVER, startRedis } from './redis-server.js';
+import { REDIS_SERVER, startRedis } from './redis-server.js';
 
 export { startCluster, startRedis, until } from './redis-server.js';
 
 export const LIBRARIES = ['node-redis', 'ioredis'];
 
-/** `describe`, for tests that need a server: skipped aloud without one, and a failure in CI. */
-export function describeRedis(name, body) {
-  if (!hasRedisServer) reportMissingServer(name);
-  (hasRedisServer ? describe : describe.skip)(name, body);
-}
-
-function reportMissingServer(name) {
-  if (process.env.CI && process.env.CI !== 'false') {
-    throw new Error(`${REDIS_SERVER} is not installed, and CI may not skip "${name}".`);
-  }
-  process.stderr.write(`SKIPPED "${name}": ${REDIS_SERVER} is not installed.\n`);
-}
+export const describeRedis = (name, body) => describeWith(REDIS_SERVER, name, body);
 
 /**
  * Runs a server for the enclosing `describe`. Stores that one test opens share a prefix that no
