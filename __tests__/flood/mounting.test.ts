@@ -1,7 +1,7 @@
 import { describe, expect, test } from '@jest/globals';
 import express from 'express';
 import request from 'supertest';
-import { defaultRegistry, floodGuard } from 'sessionward';
+import { defaultRegistry, floodGuard, harnessGuard } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 
 const showDecision = (req, res) => res.json(req.flood ?? null);
@@ -34,6 +34,15 @@ test('a request that passes one guard twice is charged once', async () => {
   const guard = floodGuard({ registry: testRegistry().registry, blockAfter: 1 });
   const app = express().use(guard).get('/', guard, showDecision);
   expect((await request(app).get('/')).body.count).toBe(1);
+});
+
+test('a guard in front of a router that also holds it charges each call once', async () => {
+  const { registry } = testRegistry();
+  const flood = floodGuard({ registry, blockAfter: 2, principalLimit: 2 });
+  const app = express().use(flood, harnessGuard({ registry, flood }));
+  const check = () => request(app).post('/check').send({ session_id: 's', tool: 'Read' });
+  for (const response of [await check(), await check()]) expect(response.body.allow).toBe(true);
+  await check().expect(429);
 });
 
 test('two guards on one route both show in the headers, and the soft cap stands', async () => {
