@@ -1,14 +1,15 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
-import { andThen, type Awaitable, isPending } from '../awaitable.js';
+import { LRUCache } from 'lru-cache';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
-import { sendProblem, setRetryAfter } from '../http/problem.js';
+import { sendProblem, setRefusalHeaders } from '../http/respond.js';
+import { Refusal } from '../refusal.js';
 import { addressOf, isUntrustedProxy, UNKNOWN_ADDRESS } from '../registry/address.js';
 import { type FloodDecision, offerBudget, stoppedRequests } from '../registry/budget.js';
 import type { CallerLike } from '../registry/caller.js';
 import { idOf } from '../registry/identity.js';
 import { headerWriter } from './headers.js';
-import { Meter, type Reading, refusalCode, type Spender } from './meter.js';
-import { type FloodGuardOptions, parseFloodOptions } from './options.js';
+import { type ChargedCaller, Meter, type Reading, refusalCode } from './meter.js';
+import { type FloodGuardOptions, type FloodSettings, parseFloodOptions } from './options.js';
 
 declare global {
   namespace Express {
@@ -34,6 +35,12 @@ export interface FloodGuard extends RequestHandler {
   record(this: void, caller: CallerLike): Promise<FloodDecision>;
 }
 
+const MAX_ROUTER_PATHS = 10_000;
+
+/** What each guard that a request has passed as middleware made of it. */
+const passed = Symbol('floodGuard');
+type Marked = Request & { [passed]?: { settings: FloodSettings; reading: Reading }[] };
+
 /**
  * Slows, then stops, one looping agent, while its siblings go on under a shared ceiling.
  *
@@ -47,40 +54,41 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
   const { core, id, skip, key: keyOf, onBlocked } = settings;
   const meter = new Meter(settings);
   const writeHeaders = headerWriter(settings);
-  const charged = Symbol(id);
-  type Marked = Request & { [charged]?: Reading | 'redeemed' };
+  /** Where a request has gone on from this middleware to a router that holds this guard. */
+  let routerPaths: LRUCache<string, true> | undefined;
 
-  function charge(spender: Spender, req: Request, key?: string): Awaitable<Reading | undefined> {
-    if (spender.principal === undefined && isUntrustedProxy(spender.address, req)) {
-      core.warn(
-        'untrusted_proxy',
-        'A proxy forwards requests that have no principal, so all its clients share one budget. ' +
-          "Set Express's 'trust proxy' to the number of proxies in front of the app.",
-        req,
-      );
-    }
-    if (!skip && !keyOf) return meter.charge(spender, key, req);
-    return andThen(skip?.(req), (skipped) =>
-      skipped
-        ? undefined
-        : andThen(keyOf?.(req), (own) => meter.charge(spender, idOf(own) ?? key, req)),
-    );
+  /** The request's latest pass through this guard, or through another of the same name. */
+  function earlierPass(req: Marked) {
+    return req[passed]?.findLast((pass) => pass.settings.id === id && pass.settings.core === core);
   }
 
-  function answer(reading: Reading, req: Marked, res: Response, next: NextFunction): unknown {
-    const { decision, refusal } = reading;
-    const earlier = req.flood;
-    req[charged] = reading;
-    // A laxer guard further on must not hide this request's soft cap from the handler.
-    if (!earlier?.softCapped || decision.softCapped || decision.blocked) req.flood = decision;
-    if (!res.headersSent) writeHeaders(res, reading, earlier !== undefined);
-    if (refusal === undefined) return next();
+  async function charge(caller: ChargedCaller, req: Request, key?: string) {
+    warnOfProxy(settings, caller, req);
+    if (skip && (await skip(req))) return undefined;
+    const earlier = earlierPass(req)?.reading;
+    if (earlier) return meter.judge(earlier.receipt, earlier.at, caller, req);
+    return meter.charge(caller, (keyOf && idOf(await keyOf(req))) ?? key, req);
+  }
 
-    setRetryAfter(res, decision.retryAfterMs);
+  async function guard(req: Marked, res: Response, next: NextFunction): Promise<unknown> {
+    const { principal, tenant, session, agent } = core.callers.identityOf(req);
+    // `req.ip` is slow, and a principal's budget does not depend on it.
+    const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
+    const reading = await charge({ principal, tenant, session, agent, address }, req);
+    if (!reading) return next();
+
+    const { decision } = reading;
+    const before = req.flood;
+    (req[passed] ??= []).push({ settings, reading });
+    // A laxer guard further on must not hide this request's soft cap from the handler.
+    if (!before?.softCapped || decision.softCapped || decision.blocked) req.flood = decision;
+    if (!res.headersSent) writeHeaders(res, reading, before !== undefined);
+    if (reading.refusal === undefined) return next();
+
+    const refusal = new Refusal(refusalCode(reading.receipt.tally), reading.refusal, decision);
     stoppedRequests.add(req);
-    if (!onBlocked) {
-      return sendProblem(res, { status: 429, code: refusalCode(reading.tally), detail: refusal });
-    }
+    if (!onBlocked) return sendProblem(res, refusal);
+    setRefusalHeaders(res, refusal);
     return onBlocked(req, res, (error?: unknown) => {
       if (!error) stoppedRequests.delete(req);
       next(error);
@@ -89,32 +97,42 @@ export function floodGuard(options?: FloodGuardOptions): FloodGuard {
 
   function floodGuardMiddleware(req: Marked, res: Response, next: NextFunction): void {
     useDictionaryMode(req, res);
-    if (req[charged] || isPreflight(req)) return next();
-    const { principal, session, agent } = core.callers.identityOf(req);
-    // `req.ip` is slow, and a principal's budget does not depend on it.
-    const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
-    const spender = { principal, session, agent, address };
-    const done = andThen(charge(spender, req), (reading) =>
-      reading ? answer(reading, req, res, next) : next(),
-    );
-    if (isPending(done)) done.then(undefined, next);
+    const again = earlierPass(req)?.settings === settings;
+    if (again || isPreflight(req) || routerPaths?.get(pathOf(req))) return next();
+    guard(req, res, next).catch(next);
   }
 
   offerBudget(floodGuardMiddleware, {
     id,
-    charge(caller, req: Marked, key) {
-      // Mounted in front of the router as well, the guard has charged this request's first call.
-      const earlier = req[charged];
-      if (earlier === undefined || earlier === 'redeemed') return charge(caller, req, key);
-      req[charged] = 'redeemed';
-      return earlier;
+    charge,
+    // In front of the router, the guard cannot know the subagent or the token's user.
+    async takeOver(req: Marked) {
+      const earlier = earlierPass(req);
+      if (!earlier) return;
+      (routerPaths ??= new LRUCache({ max: MAX_ROUTER_PATHS })).set(pathOf(req), true);
+      req[passed] = undefined;
+      await earlier.reading.receipt.refund();
     },
   });
 
   return Object.assign(floodGuardMiddleware, {
     record: async (caller: CallerLike) =>
-      (await meter.charge(core.callers.callerOf(caller), undefined)).decision,
+      (await meter.charge(core.callers.callerOf(caller))).decision,
   });
+}
+
+function warnOfProxy({ core }: FloodSettings, caller: ChargedCaller, req: Request): void {
+  if (caller.principal !== undefined || !isUntrustedProxy(caller.address, req)) return;
+  core.warnings.warn(
+    'untrusted_proxy',
+    'A proxy forwards requests that have no principal, so all its clients share one budget. ' +
+      "Set Express's 'trust proxy' to the number of proxies in front of the app.",
+    req,
+  );
+}
+
+function pathOf({ method, originalUrl }: Request): string {
+  return idOf(`${method} ${originalUrl.split('?', 1)[0]}`)!;
 }
 
 function isPreflight(req: Request): boolean {

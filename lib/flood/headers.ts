@@ -1,5 +1,5 @@
 import type { ServerResponse } from 'node:http';
-import { wholeSeconds } from '../http/problem.js';
+import { wholeSeconds } from '../http/respond.js';
 import type { Reading } from './meter.js';
 import type { FloodSettings } from './options.js';
 
@@ -9,7 +9,7 @@ export type HeaderWriter = (res: ServerResponse, reading: Reading, afterAnother:
 export function headerWriter(settings: FloodSettings): HeaderWriter {
   const alone = formatter(settings, '');
   // Policy names must differ within a response, so a second guard's carry its name.
-  const beside = formatter(settings, `${settings.id}-`);
+  const beside = formatter(settings, `${settings.name}-`);
 
   return (res, reading, afterAnother) => {
     const { policy, remaining } = afterAnother ? beside : alone;
@@ -26,7 +26,7 @@ function formatter({ blockAfter, principalLimit, windowMs }: FloodSettings, pref
   const policies = [`${agent};q=${blockAfter};w=${window}`];
   if (principalLimit) policies.push(`${principal};q=${principalLimit};w=${window}`);
 
-  function remaining({ tally, decision, at }: Reading): string {
+  function remaining({ receipt: { tally }, decision, at }: Reading): string {
     // The draft wants Retry-After no earlier than any `t`.
     const latest = decision.blocked ? decision.retryAfterMs : windowMs;
     const item = (name: string, left: number, resetAt: number) =>

@@ -2,6 +2,7 @@ import type { NextFunction, Request, Response } from 'express';
 import { z } from 'zod';
 import type { Awaitable } from '../awaitable.js';
 import { callback, headerName, optionError, parseOptions, positiveInteger } from '../options.js';
+import type { Core } from '../registry/core.js';
 import type { Id } from '../registry/identity.js';
 import { type Registry, registryOption } from '../registry/registry.js';
 
@@ -44,9 +45,15 @@ export interface FloodGuardOptions {
   onBlocked?: (req: Request, res: Response, next: NextFunction) => unknown;
   /** Counts and reports, but never refuses. Default: false. */
   dryRun?: boolean;
-  /** Names the guard in events and in the store. Default: `flood-1`, `flood-2`, … */
+  /**
+   * Names the guard in events and in the store. Guards with one name share one budget. Default: the
+   * store tells guards apart by their window, and events call them `flood-1`, `flood-2`, …
+   */
   name?: string;
 }
+
+/** More unnamed guards of one window than this are being made for each request. */
+const MAX_UNNAMED = 200;
 
 const schema = z.strictObject({
   registry: registryOption,
@@ -81,7 +88,22 @@ export function parseFloodOptions(options: FloodGuardOptions | undefined) {
   }
   if (header && given.key) throw optionError('floodGuard', 'give "header" or "key", not both');
 
-  const id = core.nextName(given.name ?? 'flood');
+  const { id, name } = given.name
+    ? { id: `=${given.name}`, name: given.name }
+    : unnamed(core, given.windowMs);
   const key: FloodGuardOptions['key'] = header ? (req) => req.get(header) : given.key;
-  return { ...given, core, id, name: given.name ?? id, softCapAfter, principalLimit, key };
+  return { ...given, core, id, name, softCapAfter, principalLimit, key };
+}
+
+/** Never named by its limits, since editing a limit must not reset what has been spent. */
+function unnamed(core: Core, windowMs: number): { id: string; name: string } {
+  const place = core.nextSerial(`flood ${windowMs}`);
+  if (place > MAX_UNNAMED) {
+    core.warnings.warn(
+      'flood_guard_unnamed',
+      'Each floodGuard() with no name has its own budget, so one that is made for each request ' +
+        'limits nothing. Make it once, or give it a name.',
+    );
+  }
+  return { id: `${windowMs}#${place}`, name: `flood-${core.nextSerial('flood')}` };
 }

@@ -1,30 +1,23 @@
 import type { Request } from 'express';
-import type { Awaitable } from '../awaitable.js';
+import { Refusal as Refused } from '../refusal.js';
+import { bearerCheck } from '../registry/bearer.js';
 import type { Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
-import { grantOf } from '../registry/verify-token.js';
 import type { HarnessSettings } from './options.js';
 import { Refusal } from './refusal.js';
 
 /** Who is calling. With `verifyToken`, a missing or bad bearer token is refused. */
-export function authenticate(
+export async function authenticate(
   { core, verifyToken }: HarnessSettings,
   req: Request,
-): Awaitable<Caller> {
-  const caller = core.callers.callerOf(req);
-  if (!verifyToken) return caller;
-  const token = bearerOf(req);
+): Promise<Caller> {
+  if (!verifyToken) return core.callers.callerOf(req);
+  const grant = await bearerCheck(core, verifyToken, 'hooks')(bearerOf(req), req);
+  if (!(grant instanceof Refused)) return core.callers.callerOf(req, grant);
+  if (grant.code === 'verify_token_failed')
+    throw new Refusal(grant.code, "The server's verifyToken failed.");
   const advice = "Tell the user to check the variable that the hook's tokenEnv names.";
-  if (!token) throw new Refusal('invalid_token', `The request has no bearer token. ${advice}`);
-  return grantOf(verifyToken, token).then(
-    (grant) => {
-      if (!grant) throw new Refusal('invalid_token', `The bearer token is not valid. ${advice}`);
-      return core.callers.callerOf({ ...caller, principal: grant.principal ?? caller.principal });
-    },
-    (error: unknown) => {
-      // The error may quote the token, and its message goes to the log.
-      const cause = new Error(String(error).replaceAll(token, '<token>'));
-      throw new Refusal('verify_token_failed', "The server's verifyToken failed.", { cause });
-    },
-  );
+  const problem =
+    grant.code === 'token_required' ? 'The request has no bearer token.' : grant.detail;
+  throw new Refusal('invalid_token', `${problem} ${advice}`);
 }

@@ -1,7 +1,13 @@
 /** The answer to a pre-tool event, before a dialect words it. */
 export type Decision =
   | { action: 'allow'; nudge?: string | undefined }
-  | { action: 'deny' | 'ask'; code: string; reason: string; gate?: string; hint?: string };
+  | {
+      action: 'deny' | 'ask';
+      code: import('../codes.js').DecisionCode;
+      reason: string;
+      gate?: string;
+      hint?: string;
+    };
 
 export const ALLOW: Decision = { action: 'allow' };
 

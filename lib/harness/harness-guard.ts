@@ -2,7 +2,8 @@ import { type Request, type RequestHandler, type Response, Router } from 'expres
 import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
-import { sendProblem } from '../http/problem.js';
+import { sendProblem } from '../http/respond.js';
+import { Refusal as Refused } from '../refusal.js';
 import { claude } from './dialects/claude.js';
 import { codex } from './dialects/codex.js';
 import type { Dialect } from './dialects/dialect.js';
@@ -39,13 +40,13 @@ export function harnessGuard(options?: HarnessGuardOptions): Router {
     report: (snapshot) => reportSessions(settings, snapshot),
   });
 
-  function payloadOf(body: JsonBody, req: Request): unknown {
-    if (body.outcome !== 'read') {
-      const code = body.outcome === 'too-large' ? 'event_too_large' : 'malformed_event';
+  function payloadOf(body: JsonBody | Refused, req: Request): unknown {
+    if (body instanceof Refused) {
+      const code = body.code === 'body_too_large' ? 'event_too_large' : 'malformed_event';
       throw new Refusal(code, body.detail);
     }
     if (body.parsedByApp) {
-      core.warn(
+      core.warnings.warn(
         'hook_body_already_parsed',
         "A body parser runs before harnessGuard, so that parser's size limit applies, and a " +
           'large edit may be refused. Mount harnessGuard first.',
@@ -59,7 +60,7 @@ export function harnessGuard(options?: HarnessGuardOptions): Router {
     return (req, res) => {
       useDictionaryMode(req, res);
       if (!allowsOrigin(req)) return sendProblem(res, FOREIGN_ORIGIN);
-      readBody(req, res, (body) =>
+      void Promise.all([readBody(req, res, ''), settings.flood?.takeOver(req)]).then(([body]) =>
         answerHook(settings, dialect, req, res, () => payloadOf(body, req)),
       );
     };

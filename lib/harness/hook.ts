@@ -1,6 +1,6 @@
 import type { Request, Response } from 'express';
 import { andThen, type Awaitable } from '../awaitable.js';
-import { sendJson } from '../http/json.js';
+import { sendJson } from '../http/respond.js';
 import type { Caller } from '../registry/caller.js';
 import type { SessionCaller } from '../registry/harness-sessions.js';
 import { attempt } from './attempt.js';
@@ -84,7 +84,7 @@ function callerIn(event: HookEvent, caller: Caller): SessionCaller {
 
 function warnOfShortTimeout({ core, rules, ruleTimeoutMs }: HarnessSettings, req: Request): void {
   if (rules.length === 0 || !(Number(req.headers[TIMEOUT_HEADER]) <= ruleTimeoutMs)) return;
-  core.warn(
+  core.warnings.warn(
     'hook_timeout_too_short',
     `A hook gives up before the rules' ${ruleTimeoutMs} ms have passed. ` +
       "Make its settings again with a timeoutMs above harnessGuard's ruleTimeoutMs.",

@@ -4,7 +4,7 @@ import { callback, parseOptions, positiveInteger, timerMs } from '../options.js'
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { SESSION_IDLE_MS } from '../registry/harness-sessions.js';
 import { type Registry, registryOption } from '../registry/registry.js';
-import type { VerifyToken } from '../registry/verify-token.js';
+import type { VerifyToken } from '../registry/bearer.js';
 import { type Gate, gatesOption } from './gates/gate.js';
 import type { Rule } from './rules.js';
 

@@ -80,7 +80,7 @@ export class PreToolCheck {
     const { req } = this;
     return runRules(rules, this.#call, {
       timeoutMs: ruleTimeoutMs,
-      onError: (error) => core.warn('rule_failed', `A rule failed: ${String(error)}`, req),
+      onError: (error) => core.warnings.warn('rule_failed', `A rule failed: ${String(error)}`, req),
       onHangUp(listener) {
         req.res?.once('close', listener);
         return () => req.res?.off('close', listener);
@@ -112,7 +112,8 @@ export class PreToolCheck {
   #conclude(decision: Decision): Awaitable<Decision> {
     const { core, dryRun } = this.settings;
     const { action } = decision;
-    const { code, gate } = action === 'allow' ? { code: 'allowed', gate: undefined } : decision;
+    const { code, gate } =
+      action === 'allow' ? { code: 'allowed' as const, gate: undefined } : decision;
     const { harness } = this.#call;
     const tool = idOf(this.#call.tool);
     core.decisions.report(

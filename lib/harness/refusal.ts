@@ -1,5 +1,6 @@
 import type { Request, Response } from 'express';
-import { sendProblem } from '../http/problem.js';
+import { sendProblem } from '../http/respond.js';
+import { Refusal as Refused } from '../refusal.js';
 import type { Core } from '../registry/core.js';
 import { StoreUnavailableError } from '../store/contract.js';
 
@@ -29,7 +30,7 @@ export function refuse(core: Core, error: unknown, req: Request, res: Response) 
   const { code, message: detail } = refusalOf(core, error, req);
   if (res.headersSent) return;
   if (code === 'invalid_token') res.setHeader('WWW-Authenticate', 'Bearer');
-  sendProblem(res, { status: STATUSES[code], code, detail });
+  sendProblem(res, new Refused(code, detail));
 }
 
 /** The app's own error goes to its log, and never to the model. */
@@ -43,7 +44,11 @@ export function refusalOf(core: Core, error: unknown, req: Request): Refusal {
       : new Refusal('check_failed', 'The server failed; its log has the cause.', { cause: error });
   if (STATUSES[refusal.code] >= 500) {
     const cause = (refusal.cause as Partial<Error> | null | undefined)?.message ?? '';
-    core.warn(refusal.code, `A hook event was refused. ${refusal.message} ${cause}`.trim(), req);
+    core.warnings.warn(
+      refusal.code,
+      `A hook event was refused. ${refusal.message} ${cause}`.trim(),
+      req,
+    );
   }
   return refusal;
 }

@@ -1,6 +1,6 @@
 import type { Request, Response } from 'express';
-import { sendJson } from '../http/json.js';
-import { sendProblem } from '../http/problem.js';
+import { sendJson, sendProblem } from '../http/respond.js';
+import { Refusal } from '../refusal.js';
 import { idOf } from '../registry/identity.js';
 import { authenticate } from './authenticate.js';
 import type { HarnessSettings } from './options.js';
@@ -20,7 +20,7 @@ export async function sendState(
     // Callers with no principal may share one owner, and must not list each other's sessions.
     if (session === undefined && caller.principal === undefined) {
       const detail = 'With no authenticated user, name the session: ?session_id=…';
-      return sendProblem(res, { status: 400, code: 'session_id_required', detail });
+      return sendProblem(res, new Refusal('session_id_required', detail));
     }
     const sessions = await statesOf(settings, { ...caller, session });
     sendJson(res, 200, JSON.stringify({ sessions }));

@@ -1,42 +1,46 @@
 import express, { type Request, type Response } from 'express';
+import { Refusal } from '../refusal.js';
 
-export type JsonBody =
-  /** `parsedByApp`: earlier middleware read the body, so the app's own limit applied. */
-  | { outcome: 'read'; value: unknown; parsedByApp: boolean }
-  | { outcome: 'too-large' | 'malformed'; detail: string };
+export interface JsonBody {
+  value: unknown;
+  /** Earlier middleware read the body, so the app's own limit applied. */
+  parsedByApp: boolean;
+}
 
-export type JsonBodyReader = (req: Request, res: Response, done: (body: JsonBody) => void) => void;
+/** `owner` is whose budget the request is. Never rejects. */
+export type JsonBodyReader = (
+  req: Request,
+  res: Response,
+  owner: string,
+) => Promise<JsonBody | Refusal<'malformed_body' | 'body_too_large' | 'too_many_bodies'>>;
 
 /** Reads a JSON body of any content type, charset and encoding, parsed already or not. */
 export function jsonBodyReader(maxBytes: number): JsonBodyReader {
   const readText = express.text({ type: () => true, limit: maxBytes });
 
-  return (req, res, done) => {
-    if (req.readableEnded) return done(parse(req, true));
-    readText(req, res, (error?: unknown) => {
-      if (!error) return done(parse(req, false));
-      const { status, message } = error as { status?: number; message: string };
-      done(
-        status === 413
-          ? { outcome: 'too-large', detail: `The body is larger than ${maxBytes} bytes.` }
-          : { outcome: 'malformed', detail: `The body could not be read: ${message}.` },
-      );
-    });
+  return async (req, res) => {
+    if (req.readableEnded) return parse(req, true);
+    const error = await new Promise((resolve) => readText(req, res, resolve));
+    if (!error) return parse(req, false);
+    const { status, message } = error as { status?: number; message: string };
+    return status === 413
+      ? new Refusal('body_too_large', `The body is larger than ${maxBytes} bytes.`)
+      : new Refusal('malformed_body', `The body could not be read: ${message}.`);
   };
 }
 
-function parse(req: Request, parsedByApp: boolean): JsonBody {
+function parse(req: Request, parsedByApp: boolean): JsonBody | Refusal<'malformed_body'> {
   const body: unknown = Buffer.isBuffer(req.body) ? new TextDecoder().decode(req.body) : req.body;
-  if (parsedByApp && typeof body === 'object') return { outcome: 'read', value: body, parsedByApp };
+  if (parsedByApp && typeof body === 'object') return { value: body, parsedByApp };
   if (typeof body !== 'string' || body === '') {
-    return { outcome: 'malformed', detail: 'The body is empty.' };
+    return new Refusal('malformed_body', 'The body is empty.');
   }
   try {
     const value: unknown = JSON.parse(body);
     if (!parsedByApp) req.body = value;
-    return { outcome: 'read', value, parsedByApp };
+    return { value, parsedByApp };
   } catch {
     // The parser's own message quotes the body.
-    return { outcome: 'malformed', detail: 'The body is not valid JSON.' };
+    return new Refusal('malformed_body', 'The body is not valid JSON.');
   }
 }

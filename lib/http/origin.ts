@@ -1,14 +1,13 @@
 import type { IncomingMessage } from 'node:http';
 import { z } from 'zod';
-import type { Problem } from './problem.js';
+import { Refusal } from '../refusal.js';
 
 const LOOPBACK_ORIGIN = /^https?:\/\/(?:localhost|127(?:\.\d{1,3}){3}|\[::1\])(?::\d+)?$/i;
 
-export const FOREIGN_ORIGIN: Problem = {
-  status: 403,
-  code: 'origin_not_allowed',
-  detail: 'This Origin may not call this route. The server can list it in allowedOrigins.',
-};
+export const FOREIGN_ORIGIN = new Refusal(
+  'origin_not_allowed',
+  'This Origin may not call this route. The server can list it in allowedOrigins.',
+);
 
 const origin = z
   .string()

@@ -1,4 +1,4 @@
-import type { Core, Part, Snapshot } from '../registry/core.js';
+import type { Core, Part, SessionName, Snapshot } from '../registry/core.js';
 import { Claim, type ClaimKeeper } from './claim.js';
 import { type Lease, RENEW_EVERY_MS } from './lease.js';
 import { OpenRecordings } from './open-recordings.js';
@@ -56,7 +56,7 @@ export class Claims implements ClaimKeeper, Part {
     if (!this.#closed) this.#timer ??= setInterval(() => this.#tend(), RENEW_EVERY_MS).unref();
   }
 
-  endSession(owner: string, session: string): void {
+  endSession({ owner, session }: SessionName): void {
     for (const claim of this.#byId.values()) {
       const { write } = claim.lease;
       if (write.owner === owner && write.session === session) this.dropKey(claim);

@@ -21,7 +21,11 @@ export function reportRefusal(
 ): void {
   // These two are for the app's author to fix, who may not see the client's error.
   if (code === 'idempotency_key_hidden' || code === 'idempotency_body_consumed') {
-    core.warn(code, detail, req);
+    core.warnings.warn(code, detail, req);
   }
-  core.decisions.report({ part: 'idempotency', action: 'refuse', code }, caller, req);
+  core.decisions.report(
+    { part: 'idempotency', action: 'refuse', code: code as never },
+    caller,
+    req,
+  );
 }

@@ -1,10 +1,10 @@
 import type { NextFunction, Request, Response } from 'express';
 import { andThen, type Awaitable } from '../awaitable.js';
-import { sendProblem } from '../http/problem.js';
-import { addressOf, isLocal } from '../registry/address.js';
+import { sendProblem } from '../http/respond.js';
+import { isLocal } from '../registry/address.js';
 import { stoppedRequests } from '../registry/budget.js';
 import type { Caller } from '../registry/caller.js';
-import { ANONYMOUS, credentialOwner } from '../registry/credentials.js';
+import { ANONYMOUS } from '../registry/credentials.js';
 import type { Claim } from './claim.js';
 import { reportRefusal, reportReplay } from './events.js';
 import { fingerprint } from './fingerprint.js';
@@ -31,14 +31,7 @@ export class Exchange {
     private readonly req: Request,
     private readonly res: Response,
   ) {
-    const { identityOf, callerOf } = settings.core.callers;
-    // Not `callerOf(req)`: the address is dear, and nothing of a principal's depends on it.
-    const identity = identityOf(req);
-    this.#caller = callerOf(
-      identity.principal === undefined
-        ? { ...identity, owner: credentialOwner(req), address: addressOf(req) }
-        : identity,
-    );
+    this.#caller = settings.core.callers.callerOf(req);
   }
 
   serve(key: string, body: Body, next: NextFunction): Awaitable<void> {
@@ -66,7 +59,7 @@ export class Exchange {
     // The Stripe, OpenAI and Anthropic SDKs would otherwise retry every 409 and 5xx.
     const retry = String(refused.retryAfterMs !== undefined);
     res.setHeader('X-Should-Retry', retry).setHeader('Stripe-Should-Retry', retry);
-    sendProblem(res, refused);
+    sendProblem(res, refused as never);
   }
 
   /** While we waited, the client may have gone, or a time-out may have answered it. */
@@ -99,7 +92,7 @@ export class Exchange {
     try {
       return remember(status);
     } catch (error) {
-      core.warn('remember_failed', `"remember" threw: ${String(error)}`, this.req);
+      core.warnings.warn('remember_failed', `"remember" threw: ${String(error)}`, this.req);
       return status < 400;
     }
   }
@@ -129,7 +122,7 @@ export class Exchange {
 
   #warnIfAnonymous(): void {
     if (this.#caller.owner !== ANONYMOUS || isLocal(this.req)) return;
-    this.settings.core.warn(
+    this.settings.core.warnings.warn(
       'anonymous_idempotency_key',
       'A remote client sent an idempotency key and no credentials. All such clients share one ' +
         'set of keys. Mount authentication first, or pass createRegistry({ identify }).',

@@ -62,7 +62,7 @@ export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuar
     watchForHiddenKey(req, res, bodyField, {
       pass: next,
       refuse: () => new Exchange(settings, ledger, req, res).refuse(hidden),
-      missed: () => req[taken] ?? core.warn(hidden.code, hidden.detail, req),
+      missed: () => req[taken] ?? core.warnings.warn(hidden.code, hidden.detail, req),
     });
   }
 

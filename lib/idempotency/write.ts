@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import { type Caller, holderOf } from '../registry/caller.js';
+import { type Caller, budgetOwnerOf } from '../registry/caller.js';
 
 /** One keyed write, as the policy sees it. */
 export interface Write {
@@ -40,5 +40,5 @@ export type Stored = { token: string; request: string } & (
 export function writeOf(caller: Caller, target: string, key: string, request: string): Write {
   const { owner, session } = caller;
   const id = hash('sha256', JSON.stringify([owner, session, target, key]), 'base64url');
-  return { owner, session, holder: holderOf(caller), id, request };
+  return { owner, session, holder: budgetOwnerOf(caller), id, request };
 }

@@ -3,7 +3,7 @@ import { allowedOriginsOption } from '../http/origin.js';
 import { callback, optionError, parseOptions, positiveInteger } from '../options.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
-import type { VerifyToken } from '../registry/verify-token.js';
+import type { VerifyToken } from '../registry/bearer.js';
 import type { ServerFactory } from './server/factory.js';
 
 export interface McpSessionRouterOptions {
@@ -127,7 +127,7 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
   return {
     ...given,
     core,
-    name: core.nextName('mcp'),
+    name: `mcp-${core.nextSerial('mcp')}`,
     allowsOrigin: allowedOrigins,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,

@@ -1,10 +1,10 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
+import type { Refusal as Refused } from '../refusal.js';
 import { idOf } from '../registry/identity.js';
 import { type AuthInfo, reportRefusal, type Visit } from './access/visit.js';
 import { Endpoint } from './endpoint.js';
-import { reportFault } from './faults.js';
 import { type McpNotifier, notifier } from './notify.js';
 import { type McpSessionRouterOptions, parseMcpOptions } from './options.js';
 import { allowBrowser, answerPreflight, SESSION_METHODS } from './protocol/cors.js';
@@ -54,7 +54,7 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
 
   core.attach({
     verifiesTokens: settings.verifyToken !== undefined,
-    endSession: (owner, session) => endpoint.endSession(owner, session),
+    endSession: ({ owner, session }) => endpoint.endSession(owner, session),
     report: (snapshot) => endpoint.report(snapshot),
     reset: () => endpoint.reset(),
     close: () => endpoint.close(),
@@ -72,15 +72,17 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
     endpoint.serve(visit, post).then(
       (refusal) => refusal && refuse(visit, refusal, post),
       (error: unknown) => {
-        reportFault(core, SERVER_FAILED.code, 'An MCP request failed', error, visit.req);
+        core.warnings.fault('server_failed', 'An MCP request failed', error, visit.req);
         refuse(visit, SERVER_FAILED, post);
       },
     );
   }
 
-  function serveBody(visit: Visit, body: JsonBody): void {
+  function serveBody(visit: Visit, body: JsonBody | Refused): void {
     const post =
-      body.outcome === 'read' ? parsePost(body.value) : unreadableBody(body.outcome, body.detail);
+      'value' in body
+        ? parsePost(body.value)
+        : unreadableBody(body.code === 'body_too_large' ? 'too-large' : 'malformed', body.detail);
     if (post instanceof Refusal) refuse(visit, post);
     else serve(visit, post);
   }
@@ -89,7 +91,7 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
     useDictionaryMode(req, res);
     const mount = mountOf(req, next);
     if (mount === undefined) return next();
-    const caller = core.callers.callerOf(req);
+    const caller = core.callers.callerOf(req, settings.verifyToken && 'pending');
     const { auth: authInfo } = req as { auth?: AuthInfo };
     const visit: Visit = { req, res, mount, caller, authInfo, mustPair: false };
     if (!settings.allowsOrigin(req)) return refuse(visit, ORIGIN_NOT_ALLOWED);
@@ -98,7 +100,7 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
     switch (req.method) {
       case 'POST':
         if (!acceptsJson(req) && !acceptsStream(req)) return refuse(visit, NOT_ACCEPTABLE);
-        return readBody(req, res, (body) => serveBody(visit, body));
+        return void readBody(req, res, '').then((body) => serveBody(visit, body));
       case 'GET':
       case 'DELETE':
         return isStateless(req) ? refuse(visit, methodNotAllowed('POST')) : serve(visit);

@@ -1,5 +1,4 @@
-import { andThen, type Awaitable } from '../awaitable.js';
-import type { Records, Store } from '../store/contract.js';
+import type { Change, Records, Store, Written } from '../store/contract.js';
 import type { FloodDecision } from './budget.js';
 import type { Caller } from './caller.js';
 import { idOf } from './identity.js';
@@ -17,40 +16,33 @@ export interface AnnouncedCall {
 
 /** MCP calls that a pre-tool hook has let through, kept until they reach the MCP router. */
 export class AnnouncedCalls {
-  readonly records: Records;
+  readonly #records: Records;
 
   constructor(
     store: Store,
     private readonly now: () => number,
   ) {
-    this.records = store.records('calls', { maxEntries: MAX_CALLS });
+    this.#records = store.records('calls', { maxEntries: MAX_CALLS });
   }
 
   /** Never rejects: a call that was not remembered is merely charged at the router too. */
-  announce(caller: Caller, callId: string, paid: AnnouncedCall['paid']): Awaitable<void> {
-    const { owner, session, agent } = caller;
+  async announce(caller: Caller, callId: string, paid: AnnouncedCall['paid']): Promise<void> {
+    const { owner, tenant, session, agent } = caller;
     const set = { call: JSON.stringify({ session, agent, paid } satisfies AnnouncedCall) };
-    const change = { replace: true, set, ttlMs: TTL_MS, session };
-    return andThen(this.records.write(owner, keyOf(callId), change, this.now()), ignore, ignore);
+    await this.#write(owner, callId, { replace: true, set, ttlMs: TTL_MS, session, tenant });
   }
 
   /** Who made the call. Only the first to ask gets `paid`, so a repeated id is not free. */
-  redeem({ owner }: Caller, callId: string): Awaitable<AnnouncedCall | undefined> {
+  async redeem({ owner }: Caller, callId: string): Promise<AnnouncedCall | undefined> {
     const change = { when: 'present', add: { uses: 1 }, ttlMs: TTL_MS } as const;
-    return andThen(
-      this.records.write(owner, keyOf(callId), change, this.now()),
-      (written) => {
-        if (written.outcome !== 'written') return undefined;
-        const call = JSON.parse(written.fields.call as string) as AnnouncedCall;
-        return written.fields.uses === 1 ? call : { ...call, paid: undefined };
-      },
-      ignore,
-    );
+    const written = await this.#write(owner, callId, change);
+    if (written?.outcome !== 'written') return undefined;
+    const call = JSON.parse(written.fields.call as string) as AnnouncedCall;
+    return written.fields.uses === 1 ? call : { ...call, paid: undefined };
+  }
+
+  #write(owner: string, callId: string, change: Change): Promise<Written | undefined> {
+    const key = idOf(callId) ?? '';
+    return this.#records.write(owner, key, change, this.now()).catch(() => undefined);
   }
 }
-
-function keyOf(callId: string): string {
-  return idOf(callId) ?? '';
-}
-
-function ignore(): undefined {}

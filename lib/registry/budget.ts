@@ -1,7 +1,6 @@
 import type { Request } from 'express';
 import { z } from 'zod';
-import type { Awaitable } from '../awaitable.js';
-import type { Caller } from './caller.js';
+import type { Caller, CallerLike } from './caller.js';
 
 export interface FloodDecision {
   /** This call's number in its agent's window, from 1. */
@@ -14,6 +13,7 @@ export interface FloodDecision {
   retryAfterMs: number;
 }
 
+/** A decision, with the words that go with it. */
 export interface Verdict {
   decision: FloodDecision;
   /** Refuse the call with these words. Absent when it may pass, as it always may in a dry run. */
@@ -24,14 +24,19 @@ export interface Verdict {
 
 /** What the two routers need of the flood guard that the user hands them. */
 export interface Budget {
-  /** Unique in its registry, and the same on every instance. */
+  /** Names its counters, and is the same on every instance. */
   readonly id: string;
+  /**
+   * Says that this request is a router's to charge. A router calls it as each request arrives, so
+   * that the same guard, mounted in front, stands back. Never rejects.
+   */
+  takeOver(req: Request): Promise<void>;
   /**
    * Charges one call, and reports the decision event. `key` names the counter in place of the
    * caller's session and agent. The guard's `skip`, `header` and `key` options apply, and only a
    * throw from one of those fails it. A skipped call has no verdict.
    */
-  charge(caller: Caller, req: Request, key?: string): Awaitable<Verdict | undefined>;
+  charge(caller: Caller, req: Request, key?: string): Promise<Verdict | undefined>;
 }
 
 /** Requests that a flood guard has stopped, with whatever status. Their handlers have not run. */
@@ -43,9 +48,10 @@ export function offerBudget(guard: object, budget: Budget): void {
   budgets.set(guard, budget);
 }
 
-/** The routers' `flood` option, as users see it. */
+/** The routers' `flood` option, as users see it: the result of `floodGuard()`. */
 export interface FloodOption {
-  record(caller: never): Promise<FloodDecision>;
+  (...args: never[]): unknown;
+  record(caller: CallerLike): Promise<FloodDecision>;
 }
 
 export const floodOption = z

@@ -4,77 +4,139 @@ import { isPending } from '../awaitable.js';
 import { optionError } from '../options.js';
 import { principalOwner } from '../store/owner.js';
 import { addressOf, UNKNOWN_ADDRESS } from './address.js';
-import { ANONYMOUS, credentialOwner } from './credentials.js';
-import {
-  agentOf,
-  type Identity,
-  type IdentityInput,
-  idOf,
-  isAuthenticated,
-  principalOf,
-  sessionOf,
-} from './identity.js';
-import type { Warn } from './warnings.js';
+import type { Grant } from './bearer.js';
+import { ANONYMOUS, credentialsOf } from './credentials.js';
+import { agentOf, type Id, idOf, principalOf, sessionOf } from './identity.js';
+import { guessTenant } from './tenant.js';
+import type { Warnings } from './warnings.js';
+
+/** Who a request says it is. Only `principal` is verified; the others subdivide what it owns. */
+export interface Identity {
+  principal?: string | undefined;
+  /** The tenant that the app has named, through `identify` or in a plain caller. */
+  tenant?: string | undefined;
+  session?: string | undefined;
+  agent?: string | undefined;
+}
 
 export interface Caller extends Identity {
   /** Whose data it is: the principal, else a hash of the credentials, else "anonymous". */
   owner: string;
   /** Whose budget it is when there is no principal. IPv6 clients are named by prefix. */
   address: string;
+  /** With no `tenant`: a hash of the host name and of whatever else might name one. */
+  guessedTenant?: string | undefined;
+  /** With no principal: a hash of the cookies that came beside a credential header. */
+  cookies?: string | undefined;
 }
 
-/** A request, a caller, or just `{ principal, session, agent }`. */
-export type CallerLike = IncomingMessage | (IdentityInput & { owner?: string; address?: string });
+export type IdentityInput = { [Field in keyof Identity]?: Id };
+
+/** A request, a caller, or just `{ principal, tenant, session, agent }`. */
+export type CallerLike = IncomingMessage | (IdentityInput & Partial<Omit<Caller, keyof Identity>>);
 
 export type Identify = (req: Request) => IdentityInput | null | undefined;
 
-export interface Callers {
+/** What a router's `verifyToken` made of the request, or that it has yet to be asked. */
+type Verified = Grant | 'pending';
+
+/** Works out who is calling. */
+export class Callers {
+  constructor(
+    private readonly identify: Identify | undefined,
+    private readonly warnings: Warnings,
+  ) {}
+
+  callerOf(source: CallerLike, verified?: Verified): Caller {
+    if (!('headers' in source)) return plainCaller(source);
+    const req = source as Request;
+    const { principal, tenant, session, agent } = this.identityOf(req, verified);
+    const { owner, cookies } =
+      principal === undefined
+        ? credentialsOf(req)
+        : { owner: principalOwner(principal), cookies: undefined };
+    const claims = typeof verified === 'object' ? verified.claims : undefined;
+    const guessedTenant = tenant === undefined ? guessTenant(req, claims) : undefined;
+    const address = addressOf(req);
+    return { principal, tenant, owner, address, session, agent, guessedTenant, cookies };
+  }
+
   /** The cheap part of `callerOf`: no hashing and no address. */
-  identityOf(this: void, req: Request): Identity;
-  callerOf(this: void, source: CallerLike): Caller;
-}
-
-export function createCallers(identify: Identify | undefined, warn: Warn): Callers {
-  function identityOf(req: Request): Identity {
-    const given = identify?.(req);
+  identityOf(req: Request, verified?: Verified): Identity {
+    const given = this.identify?.(req);
     if (isPending(given)) throw optionError('createRegistry', '"identify" must not be async');
-    const principal = idOf(given?.principal) ?? principalOf(req);
-    if (principal === undefined && isAuthenticated(req)) {
-      warn(
-        'principal_not_found',
-        'req.user or req.auth is set, but names no user where sessionward looks. ' +
-          'Pass createRegistry({ identify: (req) => ({ principal }) }).',
-        req,
-      );
-    }
+    const granted = typeof verified === 'object' ? verified.principal : undefined;
+    const principal = granted ?? this.#given(given?.principal, req) ?? principalOf(req);
+    if (principal === undefined && verified !== 'pending') this.#warnOfCredentials(req);
     return {
       principal,
-      session: idOf(given?.session) ?? sessionOf(req),
-      agent: idOf(given?.agent) ?? agentOf(req),
+      tenant: this.#given(given?.tenant, req),
+      session: this.#given(given?.session, req) ?? sessionOf(req),
+      agent: this.#given(given?.agent, req) ?? agentOf(req),
     };
   }
 
-  function callerOf(source: CallerLike): Caller {
-    if ('headers' in source) {
-      const req = source as Request;
-      const { principal, session, agent } = identityOf(req);
-      const owner = principal === undefined ? credentialOwner(req) : principalOwner(principal);
-      return { principal, owner, address: addressOf(req), session, agent };
+  #given(value: Id, req: Request): string | undefined {
+    const id = idOf(value);
+    if (id === undefined && isObject(value)) {
+      this.warnings.warn('id_unusable', `"identify" returned ${NOT_AN_ID}`, req);
     }
-    const principal = idOf(source.principal);
-    return {
-      principal,
-      owner: principal === undefined ? (source.owner ?? ANONYMOUS) : principalOwner(principal),
-      address: source.address ?? UNKNOWN_ADDRESS,
-      session: idOf(source.session),
-      agent: idOf(source.agent),
-    };
+    return id;
   }
 
-  return { identityOf, callerOf };
+  #warnOfCredentials(req: Request): void {
+    if (this.warnings.reported('principal_not_found')) return;
+    const { user, auth } = req as { user?: unknown; auth?: unknown };
+    // Clerk sets its function on every request, signed in or not.
+    if (!user && !isObject(auth) && credentialsOf(req).owner === ANONYMOUS) return;
+    this.warnings.warn(
+      'principal_not_found',
+      'A request has credentials but no user where sessionward looks, so it shares the budget of ' +
+        'its address. Mount authentication first, or pass createRegistry({ identify }).',
+      req,
+    );
+  }
 }
 
-/** Whose budget a call is. Never a credential: a caller could invent one for each request. */
-export function holderOf({ principal, address }: Pick<Caller, 'principal' | 'address'>): string {
-  return principal === undefined ? address : principalOwner(principal);
+const NOT_AN_ID = "a promise or a whole object as an id. Give the user's id itself.";
+
+function plainCaller(source: Exclude<CallerLike, IncomingMessage>): Caller {
+  const principal = plainId(source.principal);
+  return {
+    principal,
+    tenant: plainId(source.tenant),
+    owner: principal === undefined ? (source.owner ?? ANONYMOUS) : principalOwner(principal),
+    address: source.address ?? UNKNOWN_ADDRESS,
+    session: plainId(source.session),
+    agent: plainId(source.agent),
+    guessedTenant: source.guessedTenant,
+    cookies: source.cookies,
+  };
+}
+
+/** A plain caller has no other source to fall back on, and would pass for the anonymous one. */
+function plainId(value: Id): string | undefined {
+  const id = idOf(value);
+  if (id !== undefined || !isObject(value)) return id;
+  throw Object.assign(new TypeError(`This caller has ${NOT_AN_ID}`), { code: 'id_unusable' });
+}
+
+function isObject(value: unknown): boolean {
+  return typeof value === 'object' && value !== null;
+}
+
+/** Whose budget a call is. Never a credential or a tenant, which a client could invent. */
+export function budgetOwnerOf(caller: Pick<Caller, 'principal' | 'address'>): string {
+  return caller.principal === undefined ? caller.address : principalOwner(caller.principal);
+}
+
+/** The caller's tenant, named or guessed, as text that no other tenant has. Empty for none. */
+export function tenantScopeOf({ tenant, guessedTenant = '' }: Caller): string {
+  return tenant === undefined ? guessedTenant : `=${tenant}`;
+}
+
+/** Requests of one owner get each other's answers only if they have the same scope. */
+export function scopeOf(caller: Caller): string {
+  const tenant = tenantScopeOf(caller);
+  return caller.cookies === undefined ? tenant : `+${caller.cookies}${tenant}`;
 }

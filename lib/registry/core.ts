@@ -1,11 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import type { Awaitable } from '../awaitable.js';
-import type { Records, Store, Subscription, Usage } from '../store/contract.js';
+import type { Charge, Counters, Store, Subscription, Tally, Usage } from '../store/contract.js';
+import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.js';
 import { AnnouncedCalls } from './announced-calls.js';
-import { type Callers, createCallers, type Identify } from './caller.js';
+import { Callers, type Identify } from './caller.js';
 import { Decisions } from './decisions.js';
 import type { HarnessSessionState } from './harness-state.js';
-import { createWarn } from './warnings.js';
+import { Warnings } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
 const MAX_HARNESS_SESSIONS = 50_000;
@@ -17,6 +18,15 @@ export interface Snapshot {
   harness: Usage & { sessions: HarnessSessionState[] };
   /** `entries` are the sessions that can be served or rebuilt; `live` ones hold a server. */
   mcp: Usage & { live: number };
+  /** The streams of all the parts. */
+  logs: Usage;
+}
+
+/** One of the app's sessions. With no tenant, it is that session in every tenant. */
+export interface SessionName {
+  owner: string;
+  session: string;
+  tenant?: string | undefined;
 }
 
 /** How the registry reaches the state that a part keeps in this process. */
@@ -24,25 +34,34 @@ export interface Part {
   /** For the two routers: whether this one checks bearer tokens itself. */
   verifiesTokens?: boolean;
   /** Called on every instance, after the session's records have left the store. */
-  endSession?(owner: string, session: string): Awaitable<void>;
+  endSession?(ended: SessionName): Awaitable<void>;
   /** Adds the part's own figures. */
   report?(snapshot: Snapshot): Awaitable<void>;
   reset?(): Awaitable<void>;
   close?(): Awaitable<void>;
 }
 
+/** A charge that was made, and the way to take it back. */
+export interface Receipt {
+  tally: Tally;
+  /** Never rejects. */
+  refund(): Promise<void>;
+}
+
 /** The side of a registry that the parts see. */
 export class Core {
   /** Tells this registry's published messages from those of other instances. */
   readonly instanceId = randomUUID();
-  readonly warn = createWarn();
-  readonly parts = new Set<Part>();
+  readonly warnings = new Warnings();
   readonly callers: Callers;
   readonly decisions: Decisions;
   readonly announcedCalls: AnnouncedCalls;
-  readonly idempotencyRecords: Records;
-  readonly harnessRecords: Records;
+  readonly idempotencyRecords;
+  readonly harnessRecords;
+  readonly #parts = new Set<Part>();
+  readonly #sharedParts = new Map<unknown, Part>();
   readonly #serials = new Map<string, number>();
+  #localCounters: MemoryCounters | undefined;
   #ended: Subscription | undefined;
 
   constructor(
@@ -50,26 +69,26 @@ export class Core {
     readonly now: () => number,
     identify: Identify | undefined,
   ) {
-    this.callers = createCallers(identify, this.warn);
-    this.decisions = new Decisions(now, this.warn);
+    this.callers = new Callers(identify, this.warnings);
+    this.decisions = new Decisions(now, this.warnings);
     this.announcedCalls = new AnnouncedCalls(store, now);
     this.idempotencyRecords = store.records('idempotency', { maxBytes: MAX_IDEMPOTENCY_BYTES });
     this.harnessRecords = store.records('harness', { maxEntries: MAX_HARNESS_SESSIONS });
   }
 
-  /** `flood-1`, `flood-2`, …: unique here, and the same in each instance of one app. */
-  nextName(kind: string): string {
+  /** Counts the things of one kind that have been made on this registry, from 1. */
+  nextSerial(kind: string): number {
     const serial = (this.#serials.get(kind) ?? 0) + 1;
     this.#serials.set(kind, serial);
-    return `${kind}-${serial}`;
+    return serial;
   }
 
   attach(part: Part): void {
-    this.parts.add(part);
+    this.#parts.add(part);
     if (part.endSession) this.#ended ??= this.#hearOtherInstances();
-    const verifying = new Set([...this.parts].map(({ verifiesTokens }) => verifiesTokens));
+    const verifying = new Set([...this.#parts].map(({ verifiesTokens }) => verifiesTokens));
     if (verifying.has(true) && verifying.has(false)) {
-      this.warn(
+      this.warnings.warn(
         'verify_token_mismatch',
         'Only some routers of this registry have verifyToken, so they may see one caller as two. ' +
           'Pass the same verifyToken to harnessGuard and mcpSessionRouter.',
@@ -77,18 +96,47 @@ export class Core {
     }
   }
 
+  /** This registry's one part of a kind, which is made and attached when it is first asked for. */
+  part<Kind extends Part>(Class: new (core: Core) => Kind): Kind {
+    let part = this.#sharedParts.get(Class);
+    if (!part) {
+      this.#sharedParts.set(Class, (part = new Class(this)));
+      this.attach(part);
+    }
+    return part as Kind;
+  }
+
   async eachPart(visit: (part: Part) => Awaitable<void>): Promise<void> {
-    await Promise.all([...this.parts].map(async (part) => visit(part)));
+    await Promise.all([...this.#parts].map(async (part) => visit(part)));
+  }
+
+  /** Charges the store's counters. While the store is down or full, this instance counts alone. */
+  async charge(charge: Charge, now: number): Promise<Receipt> {
+    let counters: Counters = this.store.counters;
+    let tally: Tally;
+    try {
+      tally = await counters.charge(charge, now);
+    } catch {
+      counters = this.#localCounters ??= new MemoryCounters(DEFAULT_MAX_COUNTERS);
+      tally = await counters.charge(charge, now);
+    }
+    return { tally, refund: () => counters.refund(charge, tally, this.now()).catch(() => {}) };
   }
 
   /** Ends the session in the parts of this instance, even with the store down, and of all others. */
-  async endSession(owner: string, session: string): Promise<void> {
+  async endSession(ended: SessionName): Promise<void> {
     try {
-      await this.store.dropSession(owner, session);
-      await this.store.publish(ENDED_CHANNEL, JSON.stringify([this.instanceId, owner, session]));
+      await this.store.dropSession(ended.owner, ended.session, ended.tenant);
+      await this.store.publish(ENDED_CHANNEL, JSON.stringify([this.instanceId, ended]));
     } finally {
-      await this.eachPart((part) => part.endSession?.(owner, session));
+      await this.eachPart((part) => part.endSession?.(ended));
     }
+  }
+
+  async reset(): Promise<void> {
+    this.#localCounters = undefined;
+    await this.eachPart((part) => part.reset?.());
+    await this.store.clear();
   }
 
   async close(): Promise<void> {
@@ -102,10 +150,10 @@ export class Core {
 
   #hearOtherInstances(): Subscription {
     return this.store.subscribe(ENDED_CHANNEL, (message) => {
-      const [sender, owner, session] = JSON.parse(message) as [string, string, string];
+      const [sender, ended] = JSON.parse(message) as [string, SessionName];
       if (sender === this.instanceId) return;
-      this.eachPart((part) => part.endSession?.(owner, session)).catch((error: unknown) =>
-        this.warn('end_session_failed', `A session could not be ended here: ${String(error)}`),
+      this.eachPart((part) => part.endSession?.(ended)).catch((error: unknown) =>
+        this.warnings.fault('end_session_failed', 'A session could not be ended here', error),
       );
     });
   }

@@ -1,10 +1,10 @@
 import type { IncomingMessage } from 'node:http';
 import type { Request } from 'express';
 import { isPending } from '../awaitable.js';
+import type { DecisionCode } from '../codes.js';
 import { addressOf, UNKNOWN_ADDRESS } from './address.js';
-import type { Identity } from './identity.js';
-import { type LogLevel, logOf } from './request-log.js';
-import type { Warn } from './warnings.js';
+import type { Identity } from './caller.js';
+import { type LogLevel, logOf, type Warnings } from './warnings.js';
 
 const MCP_SESSION_PREFIX_LENGTH = 8;
 
@@ -12,7 +12,7 @@ export interface DecisionDetails {
   part: 'idempotency' | 'flood' | 'harness' | 'mcp';
   action: 'replay' | 'soft-cap' | 'refuse' | 'allow' | 'deny' | 'ask' | 'evict' | 'rebuild';
   /** Why, as a stable code from a fixed set: safe to use as a metric's label. */
-  code: string;
+  code: DecisionCode;
   /** The part only reported this, and let the call through. */
   dryRun?: boolean | undefined;
   /** The flood guard's `name`, and the agent's calls in this window. */
@@ -49,25 +49,26 @@ export class Decisions {
 
   constructor(
     private readonly now: () => number,
-    private readonly warn: Warn,
+    private readonly warnings: Warnings,
   ) {}
 
   /** Tells the listeners and the request's log. `mcpSession` may be a whole id. */
   report(
     details: DecisionDetails,
-    { principal, session, agent, address }: Identity & { address?: string | undefined },
+    { principal, tenant, session, agent, address }: Identity & { address?: string | undefined },
     req?: IncomingMessage,
   ): void {
     const log = logOf(req);
     if (this.listeners.size === 0 && !log) return;
 
-    const event: DecisionEvent = { ...details, at: this.now(), principal, session, agent, address };
+    const at = this.now();
+    const event: DecisionEvent = { ...details, at, principal, tenant, session, agent, address };
     if (address === UNKNOWN_ADDRESS) event.address = req && addressOf(req as Request);
     if (event.mcpSession) event.mcpSession = event.mcpSession.slice(0, MCP_SESSION_PREFIX_LENGTH);
     log?.[LEVELS[event.action]]({ decision: event }, `sessionward: ${event.part} ${event.action}`);
 
     const onError = (error: unknown) =>
-      this.warn('listener_failed', `A decision listener threw: ${String(error)}`, req);
+      this.warnings.warn('listener_failed', `A decision listener threw: ${String(error)}`, req);
     for (const listener of this.listeners) {
       try {
         const result = listener(event);

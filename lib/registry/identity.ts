@@ -5,28 +5,34 @@ import type { Request } from 'express';
 const MAX_ID_LENGTH = 128;
 const SESSION_IN_PATH = /^[^?]*?\/sessions\/([^/?]+)/i;
 
-/** Who a request says it is. Only `principal` is verified; the others subdivide what it owns. */
-export interface Identity {
-  principal?: string | undefined;
-  session?: string | undefined;
-  agent?: string | undefined;
-}
+/**
+ * A string, a number or an ObjectId. A list is allowed only because Express types headers and route
+ * parameters so, and it counts as no id.
+ */
+export type Id =
+  | string
+  | number
+  | bigint
+  | Uint8Array
+  | { toHexString(): string }
+  | readonly string[]
+  | null
+  | undefined;
 
-/** A string, a number, or an object that prints as its id, such as an ObjectId. */
-export type Id = string | number | bigint | { toString(): string } | null | undefined;
-
-export type IdentityInput = { [Field in keyof Identity]?: Id };
-
-interface Authenticated {
-  user?: { id?: Id; _id?: Id; sub?: Id } | null;
-  auth?: { sub?: Id; payload?: { sub?: Id }; extra?: { sub?: Id; userId?: Id } } | null;
-}
+/** What a log-in library, or a token's verifier, says of a user. Any field may be anything. */
+export type Claims = { readonly [name: string]: Claims | undefined };
 
 /** An id as text. A very long one stands as its hash, so that no caller sizes our keys. */
 export function idOf(value: unknown): string | undefined {
   const text = typeof value === 'string' ? value : printed(value);
   if (!text) return undefined;
-  return text.length <= MAX_ID_LENGTH ? text : `sha256:${hash('sha256', text, 'base64url')}`;
+  if (text.length > MAX_ID_LENGTH) return `sha256:${digestOf(text)}`;
+  // This makes V8 copy it. A slice of a long URL or header would keep all of that alive.
+  return ` ${text}`.slice(1);
+}
+
+export function digestOf(text: string): string {
+  return hash('sha256', text, 'base64url');
 }
 
 function printed(value: unknown): string | undefined {
@@ -39,17 +45,44 @@ function printed(value: unknown): string | undefined {
   return typeof text === 'string' && !text.startsWith('[object ') ? text : undefined;
 }
 
+/** The user that the app's own middleware has signed in, wherever the common libraries put it. */
 export function principalOf(req: Request): string | undefined {
-  const { user, auth } = req as Authenticated;
-  const fromUser = user ? (idOf(user.id) ?? idOf(user._id) ?? idOf(user.sub)) : undefined;
-  if (fromUser !== undefined || !auth) return fromUser;
-  const { sub, payload, extra } = auth;
-  return idOf(sub) ?? idOf(payload?.sub) ?? idOf(extra?.sub) ?? idOf(extra?.userId);
+  const own = req as unknown as Claims;
+  const known = idOfUser(own.user);
+  if (known !== undefined) return known;
+  const auth = authOf(req);
+  const { session } = own;
+  const locals = req.res?.locals as Claims | undefined;
+  return (
+    subjectOf(auth) ??
+    idOf(auth?.id ?? own.userId ?? session?.userId ?? session?.user_id ?? locals?.userId) ??
+    idOfUser(session?.user ?? locals?.user ?? locals?.session?.user ?? own.oidc?.user) ??
+    idOf(session?.passport?.user ?? (typeof session?.user === 'object' ? null : session?.user))
+  );
 }
 
-export function isAuthenticated(req: Request): boolean {
-  const { user, auth } = req as Authenticated;
-  return Boolean(user ?? auth);
+/** The user in a token's claims. An OAuth client's id is no user: many share one. */
+export function subjectOf(auth: Claims | undefined): string | undefined {
+  if (!auth) return undefined;
+  const { sub, payload, extra, userId } = auth;
+  return (
+    idOf(sub) ??
+    idOf(payload?.sub) ??
+    idOf(extra?.sub) ??
+    idOf(extra?.userId ?? extra?.user_id ?? userId) ??
+    idOfUser(extra?.user)
+  );
+}
+
+/** Clerk's `req.auth` is a function. */
+export function authOf(req: Request): Claims | undefined {
+  const { auth } = req as { auth?: Claims | (() => Claims) };
+  return typeof auth === 'function' ? auth.call(req) : auth;
+}
+
+function idOfUser(user: Claims | undefined): string | undefined {
+  if (!user) return undefined;
+  return idOf(user.id) ?? idOf(user._id) ?? idOf(user.sub ?? user.userId ?? user.uid);
 }
 
 export function sessionOf(req: Request): string | undefined {

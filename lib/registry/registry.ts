@@ -3,7 +3,7 @@ import { callback, parseOptions } from '../options.js';
 import type { Store } from '../store/contract.js';
 import { memoryStore } from '../store/memory/index.js';
 import { UNKNOWN_ADDRESS } from './address.js';
-import { type Caller, type CallerLike, holderOf, type Identify } from './caller.js';
+import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './caller.js';
 import { Core, type Snapshot } from './core.js';
 import type { DecisionListener } from './decisions.js';
 import { markGate } from './gate-marks.js';
@@ -65,7 +65,7 @@ export function createRegistry(options?: RegistryOptions): Registry {
   const settings = parseOptions('createRegistry', schema, options);
   const { store = memoryStore(), now = () => Date.now(), identify } = settings;
   const core = new Core(store, now, identify);
-  const { callerOf } = core.callers;
+  const callerOf = (source: CallerLike) => core.callers.callerOf(source);
   let closing: Promise<void> | undefined;
 
   const registry: Registry = {
@@ -81,10 +81,7 @@ export function createRegistry(options?: RegistryOptions): Registry {
       return registry;
     },
     snapshot: () => takeSnapshot(core),
-    async reset() {
-      await core.eachPart((part) => part.reset?.());
-      await store.clear();
-    },
+    reset: () => core.reset(),
     close: () => (closing ??= core.close()),
   };
   cores.set(registry, core);
@@ -114,14 +111,14 @@ function listenersOf(core: Core, event: string): Set<DecisionListener> {
 }
 
 async function endSession(core: Core, caller: Caller): Promise<void> {
-  const { owner, session } = caller;
+  const { owner, session, tenant } = caller;
   if (session === undefined) {
     throw new TypeError('registry.endSession needs a session, as in { principal, session }.');
   }
-  const holder = holderOf(caller);
+  const budget = budgetOwnerOf(caller);
   await Promise.all([
-    core.endSession(owner, session),
-    core.store.counters.dropSession(holder === UNKNOWN_ADDRESS ? undefined : holder, session),
+    core.endSession({ owner, session, tenant }),
+    core.store.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
   ]);
 }
 
@@ -132,6 +129,7 @@ async function takeSnapshot(core: Core): Promise<Snapshot> {
     flood: await core.store.counters.usage(now),
     harness: { ...(await core.harnessRecords.usage(now)), sessions: [] },
     mcp: { entries: 0, bytes: 0, live: 0 },
+    logs: await core.store.logs.usage(now),
   };
   await core.eachPart((part) => part.report?.(snapshot));
   return snapshot;

@@ -1,17 +1,38 @@
 import type { IncomingMessage } from 'node:http';
+import type { Code } from '../codes.js';
 import { warn as warnProcess } from '../store/warning.js';
-import { logOf } from './request-log.js';
 
-/** Reports a misuse, once for each code. Each part's page in `docs/` lists its codes. */
-export type Warn = (code: string, message: string, req?: IncomingMessage) => void;
+export type LogLevel = 'debug' | 'info' | 'warn' | 'error';
 
-export function createWarn(): Warn {
-  const reported = new Set<string>();
-  return (code, message, req) => {
-    if (reported.has(code)) return;
-    reported.add(code);
+type RequestLog = Record<LogLevel, (details: object, message: string) => void>;
+
+/** Tells the app's author of a mistake: in the request's log, or else as a process warning. */
+export class Warnings {
+  readonly #reported = new Set<Code>();
+
+  reported(code: Code): boolean {
+    return this.#reported.has(code);
+  }
+
+  /** Once for each code. */
+  warn(code: Code, message: string, req?: IncomingMessage): void {
+    if (this.#reported.has(code)) return;
+    this.#reported.add(code);
     const log = logOf(req);
     if (log) log.warn({ code }, `sessionward: ${message}`);
     else warnProcess(code, message);
-  };
+  }
+
+  /** A throw from the app's code. The request's log hears of each, and the process of the first. */
+  fault(code: Code, what: string, error: unknown, req?: IncomingMessage): void {
+    const log = logOf(req);
+    if (log) log.error({ code, err: error }, `sessionward: ${what}`);
+    else this.warn(code, `${what}: ${(error as Error | undefined)?.stack ?? String(error)}`);
+  }
+}
+
+/** The logger that pino-http puts on each request, where it is mounted. */
+export function logOf(req: IncomingMessage | undefined): RequestLog | undefined {
+  const log = (req as { log?: Partial<RequestLog> & { child?: unknown } } | undefined)?.log;
+  return typeof log?.child === 'function' && log.warn ? (log as RequestLog) : undefined;
 }

@@ -1,5 +1,3 @@
-import type { Awaitable } from '../awaitable.js';
-
 /**
  * Storage for a registry: a few atomic operations and no policy. Each operation is one round
  * trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
@@ -13,24 +11,31 @@ export interface Store {
   /** Whether other processes see this state, so that a holder can die while it lives on. */
   readonly shared: boolean;
   readonly counters: Counters;
+  readonly logs: Logs;
   /** Opens a share. The first call for a name sets its limits. */
   records(name: string, limits: ShareLimits): Records;
-  /** Deletes the owner's records of that session, in every share. */
-  dropSession(owner: string, session: string): Awaitable<void>;
-  /** Delivers at most once, in order, to the current subscribers, the sender's own included. */
-  publish(channel: string, message: string): Awaitable<void>;
+  /**
+   * Deletes the owner's records and logs of that session, in every share. Given a tenant, it spares
+   * those that were stored under another.
+   */
+  dropSession(owner: string, session: string, tenant?: string): Promise<void>;
+  /**
+   * Delivers at most once, in order, to the channel's current subscribers, the sender's own
+   * included. An instance with no subscriber to the channel is sent nothing.
+   */
+  publish(channel: string, message: string): Promise<void>;
   /**
    * Returns at once, and keeps the subscription alive across outages until it is cancelled. What
    * is published during one is lost. A listener that throws is reported, and disturbs nothing.
    */
   subscribe(channel: string, listener: (message: string) => void): Subscription;
-  clear(): Awaitable<void>;
-  close(): Awaitable<void>;
+  clear(): Promise<void>;
+  close(): Promise<void>;
 }
 
 export interface Subscription {
   /** Settles, and never rejects, once messages flow or the first attempt has failed. */
-  readonly ready: Awaitable<void>;
+  readonly ready: Promise<void>;
   cancel(): void;
 }
 
@@ -49,13 +54,13 @@ export interface Usage {
  * it wrote least recently. A Redis Cluster applies the limits to each shard of owners.
  */
 export interface Records {
-  read(owner: string, key: string, now: number): Awaitable<Fields | undefined>;
-  write(owner: string, key: string, change: Change, now: number): Awaitable<Written>;
+  read(owner: string, key: string, now: number): Promise<Fields | undefined>;
+  write(owner: string, key: string, change: Change, now: number): Promise<Written>;
   /** Resolves to whether a record was deleted. */
-  delete(owner: string, key: string, now: number, when?: FieldIs): Awaitable<boolean>;
+  delete(owner: string, key: string, now: number, when?: FieldIs): Promise<boolean>;
   /** Up to `limit` live records, of one owner or of all, in no order. Too slow for a request path. */
-  list(owner: string | undefined, limit: number, now: number): Awaitable<Listed[]>;
-  usage(now: number): Awaitable<Usage>;
+  list(owner: string | undefined, limit: number, now: number): Promise<Listed[]>;
+  usage(now: number): Promise<Usage>;
 }
 
 /** Never mutated once stored. A field name that holds a caller's text needs a fixed prefix. */
@@ -79,8 +84,9 @@ export interface Change {
   ttlMs: number;
   /** Keeps the record from eviction, though not from expiry, until the next write. */
   pinned?: boolean;
-  /** The session that `dropSession` finds it by. Read only when the record is created. */
+  /** What `dropSession` finds it by. Both are read only when the record is created. */
   session?: string | undefined;
+  tenant?: string | undefined;
   /** Evicts that session's earliest created records in this share, unless pinned, past this. */
   maxPerSession?: number;
 }
@@ -105,17 +111,19 @@ export interface Counters {
    * leaves it within `limit`, one to the ceiling. With no room for a new counter, the memory store
    * evicts, and a remote store rejects so that the caller counts by itself.
    */
-  charge(charge: Charge, now: number): Awaitable<Tally>;
-  /** Deletes a session's counters, never a ceiling. No holder means any without a principal. */
-  dropSession(holder: string | undefined, session: string): Awaitable<void>;
-  usage(now: number): Awaitable<Usage>;
+  charge(charge: Charge, now: number): Promise<Tally>;
+  /** Takes back a charge that gave this tally, from those of its windows that are still open. */
+  refund(charge: Charge, tally: Tally, now: number): Promise<void>;
+  /** Deletes a session's counters, never a ceiling. No owner means any without a principal. */
+  dropSession(owner: string | undefined, session: string): Promise<void>;
+  usage(now: number): Promise<Usage>;
 }
 
 export interface Charge {
   /** Whose budget it is: a principal's owner name, or an address. */
-  holder: string;
+  owner: string;
   /**
-   * `session` and `key` together name the counter among the holder's. Keys start with a letter,
+   * `session` and `key` together name the counter among the owner's. Keys start with a letter,
    * and no counter has the key of a ceiling.
    */
   session: string | undefined;
@@ -134,6 +142,86 @@ export interface Tally {
   ceilingResetAt: number;
   /** The ceiling was spent before this call. */
   overCeiling: boolean;
+}
+
+/**
+ * Ordered, expiring logs. A reader is only a cursor, so it can be on any instance and costs the log
+ * nothing. All logs draw on one byte budget, in which the heaviest owner loses the log that it
+ * wrote least recently.
+ */
+export interface Logs {
+  /** Names a log, which need not exist. It costs nothing until it is used. */
+  at(owner: string, key: string, now: () => number): Log;
+  usage(now: number): Promise<Usage>;
+}
+
+export interface Log {
+  /** Creates the log, or joins a shared one. No key of another kind is ever opened twice. */
+  open(terms: LogTerms): LogWriter;
+  /**
+   * What follows the cursor: about `PAGE_BYTES` at most, or one event of any size. It never waits
+   * for more. Undefined if there is no such log. `Infinity` asks for the figures alone.
+   */
+  read(after: number): Promise<LogPage | undefined>;
+  /**
+   * Calls back whenever the log may have changed, until the returned function is called. No change
+   * goes unannounced for much more than a second, even where a message was lost.
+   */
+  watch(wake: () => void): () => void;
+  /** Its writer is then `broken`, unless the log is shared, which begins again. */
+  delete(): Promise<void>;
+}
+
+export const PAGE_BYTES = 64 * 1024;
+
+export interface LogTerms {
+  /**
+   * - `bytes` has one writer. A cursor counts bytes, and the log breaks past `maxBytes`.
+   * - `events` has one writer. A cursor counts appends, and the oldest leave past `maxBytes`, though
+   *   never the newest. While it is open, a full store trims it and does not drop it.
+   * - `shared` is like `events`, but any instance may append, and the store sets the order.
+   *
+   * A log with one writer is read at once in that writer's process, even with the store down. It
+   * reads as broken when that process dies.
+   */
+  kind: 'bytes' | 'events' | 'shared';
+  maxBytes: number;
+  /** How long it is kept after its end. A shared log is kept this long after its latest write. */
+  ttlMs: number;
+  /** What `dropSession` finds it by. */
+  session?: string | undefined;
+  tenant?: string | undefined;
+}
+
+/**
+ * A remote store writes behind, and repeats what an outage held up, with nothing lost, doubled or
+ * reordered. That goes on after a promise here has rejected.
+ */
+export interface LogWriter {
+  /** The log was aborted, evicted or deleted, or it passed its `maxBytes`. */
+  readonly broken: boolean;
+  /** Takes a copy. Does nothing once the log has ended or broken. */
+  append(chunk: string | Uint8Array): void;
+  /** Resolves once every instance can read the log, and all that has been appended here. */
+  flush(): Promise<void>;
+  /** Readers see the end once it is stored, or once the store has failed to answer. */
+  end(): Promise<void>;
+  /** Breaks an open log off. What it held may be dropped. */
+  abort(): Promise<void>;
+}
+
+export interface LogPage {
+  /** Twelve URL-safe characters that tell this log from an earlier one under its key. */
+  epoch: string;
+  state: 'open' | 'ended' | 'broken';
+  /** The cursor at the oldest that is still held. It is 0 until something has been trimmed. */
+  first: number;
+  /** The cursor at the end of the log so far. */
+  last: number;
+  /** Whole events, or bytes cut anywhere. They start at `after` or `first`, whichever is later. */
+  chunks: Buffer[];
+  /** The cursor at the end of `chunks`. */
+  next: number;
 }
 
 export class StoreUnavailableError extends Error {

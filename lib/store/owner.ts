@@ -5,7 +5,12 @@ export function principalOwner(principal: string): string {
   return PRINCIPAL_PREFIX + principal;
 }
 
-/** Any other owner or holder can be invented afresh for each request. */
+/** Any other owner can be invented afresh for each request. */
 export function isPrincipalOwner(owner: string): boolean {
   return owner.startsWith(PRINCIPAL_PREFIX);
+}
+
+/** Whether a caller of one tenant reaches what was stored under another. No tenant means any. */
+export function reaches(tenant: string | undefined, storedUnder: string | undefined): boolean {
+  return tenant === undefined || storedUnder === undefined || tenant === storedUnder;
 }

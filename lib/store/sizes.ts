@@ -5,6 +5,8 @@ import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
 export interface StoreSizes {
   /** Room for `idempotencyKey`'s stored responses. Default: 128 MiB. */
   maxIdempotencyBytes?: number;
+  /** Room for all streams: streamed answers, shared `eventStream`s and MCP's. Default: 128 MiB. */
+  maxLogBytes?: number;
   /** How many counters all flood guards keep between them. Default: 100,000. */
   maxCounters?: number;
   /** How many sessions `harnessGuard` keeps. Default: 50,000. */
@@ -13,6 +15,7 @@ export interface StoreSizes {
 
 export const sizeOptions = {
   maxIdempotencyBytes: positiveInteger.optional(),
+  maxLogBytes: positiveInteger.default(128 * 2 ** 20),
   maxCounters: positiveInteger.min(2).default(DEFAULT_MAX_COUNTERS),
   maxHarnessSessions: positiveInteger.optional(),
 };

@@ -37,11 +37,5 @@ export function buildApp({ name, registry, report, released }) {
   app.post('/notify', (_req, res) => mcp.notify.toolsChanged().then(() => res.json({})));
   app.post('/mark', (req, res) => registry.mark(req, 'plan').then(() => res.json({})));
   app.post('/end', (req, res) => registry.endSession(req).then(() => res.json({})));
-  app.post('/health', (_req, res) =>
-    registry.snapshot().then(
-      () => res.json({}),
-      () => res.status(503).json({}),
-    ),
-  );
   return app;
 }

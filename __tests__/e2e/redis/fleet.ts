@@ -8,11 +8,18 @@ import { clientOf } from './client.js';
 /** Far above the default, so that a loaded machine does not look like an outage. */
 export const TIMEOUT_MS = 2000;
 
+const INSTANCES = [
+  ['one', 'node-redis'],
+  ['two', 'ioredis'],
+  ['three', 'node-redis'],
+];
+
 /**
- * Gives each test two processes on one Redis: `one` on node-redis and `two` on ioredis. The
- * fleet's own requests take turns between those that are running, as behind a balancer.
+ * Gives each test up to three processes on one Redis: `one` and `three` on node-redis, and `two` on
+ * ioredis. Each runs the `buildApp` of the module at the path `app`. The fleet's own requests take
+ * turns between those that are running, as behind a balancer.
  */
-export function useFleet() {
+export function useFleet({ size = 2, app = join(__dirname, 'app.ts') } = {}) {
   const redis = useRedis();
   const reports = [];
   const instances = new Set();
@@ -40,13 +47,13 @@ export function useFleet() {
     async untilHealthy() {
       for (const { post } of instances) await until(async () => (await post('/health')).ok);
       await until(async () => {
-        const [channel] = await redis.server.command('PUBSUB', 'CHANNELS', `${redis.prefix}*`);
-        return (await redis.server.command('PUBSUB', 'NUMSUB', channel))[1] === instances.size;
+        const listeners = await redis.server.command('CLIENT', 'LIST', 'TYPE', 'pubsub');
+        return listeners.split('\n').filter(Boolean).length >= instances.size;
       });
     },
     async start(name, library) {
       const { prefix, server } = redis;
-      const settings = { name, library, prefix, port: server.port, timeoutMs: TIMEOUT_MS };
+      const settings = { app, name, library, prefix, port: server.port, timeoutMs: TIMEOUT_MS };
       const child = fork(join(__dirname, 'instance.ts'), [JSON.stringify(settings)], {
         execArgv: ['--import', 'tsx', '--no-warnings'],
       });
@@ -83,7 +90,7 @@ export function useFleet() {
 
   beforeEach(async () => {
     reports.length = 0;
-    await Promise.all([fleet.start('one', 'node-redis'), fleet.start('two', 'ioredis')]);
+    await Promise.all(INSTANCES.slice(0, size).map((each) => fleet.start(...each)));
     await fleet.untilHealthy();
   }, 60_000);
 

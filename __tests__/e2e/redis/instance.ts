@@ -2,9 +2,9 @@
 import { createRegistry } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
 import { connect } from '../../support/redis-clients.js';
-import { buildApp } from './app.js';
 
-const { name, library, port, prefix, timeoutMs } = JSON.parse(process.argv[2]);
+const { app: appPath, name, library, port, prefix, timeoutMs } = JSON.parse(process.argv[2]);
+const { buildApp } = require(appPath);
 
 const released = new Promise((resolve) => process.once('message', resolve));
 const report = (event, detail) =>
@@ -13,6 +13,12 @@ const report = (event, detail) =>
 void connect(library, { port }).then(({ client, disconnect }) => {
   const registry = createRegistry({ store: redisStore({ client, prefix, timeoutMs }) });
   const app = buildApp({ name, registry, report, released });
+  app.post('/health', (_req, res) =>
+    registry.snapshot().then(
+      () => res.json({}),
+      () => res.status(503).json({}),
+    ),
+  );
   const server = app.listen(0, '127.0.0.1', () => report('listening', server.address().port));
 
   // Nothing calls `exit`: once these are closed, the process must end by itself.

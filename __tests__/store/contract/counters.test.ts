@@ -9,7 +9,7 @@ describeEachStore(({ open, now, pass }) => {
   let store, other;
   beforeEach(async () => void ([store, other] = await open()));
 
-  const usual = { holder: ALICE, session: 's', key: 'agent', limit: 2, windowMs: HOUR };
+  const usual = { owner: ALICE, session: 's', key: 'agent', limit: 2, windowMs: HOUR };
   const charge = async (given, on = store) => on.counters.charge({ ...usual, ...given }, now());
   const countOf = async (given) => (await charge(given)).count;
 
@@ -47,11 +47,11 @@ describeEachStore(({ open, now, pass }) => {
     const ceiling = { key: 'all', limit: 70 };
     const tallies = await Promise.all(
       Array.from({ length: 300 }, (_, n) =>
-        charge({ holder: `10.0.0.${n % 3}`, limit: 99, ceiling }, n % 2 ? store : other),
+        charge({ owner: `10.0.0.${n % 3}`, limit: 99, ceiling }, n % 2 ? store : other),
       ),
     );
-    for (const holder of [0, 1, 2]) {
-      const served = tallies.filter(({ overCeiling }, n) => n % 3 === holder && !overCeiling);
+    for (const owner of [0, 1, 2]) {
+      const served = tallies.filter(({ overCeiling }, n) => n % 3 === owner && !overCeiling);
       const counts = served.map(({ count }) => count).sort((a, b) => a - b);
       expect(counts).toEqual(Array.from({ length: 70 }, (_, n) => n + 1));
     }
@@ -76,9 +76,9 @@ describeEachStore(({ open, now, pass }) => {
     expect(await charge(brief)).toMatchObject({ count: 1, ceilingCount: 1, overCeiling: false });
   });
 
-  test('no holder, session or key can pass for another', async () => {
+  test('no owner, session or key can pass for another', async () => {
     const charges = AWKWARD_TEXT.flatMap((text) => [
-      { holder: text },
+      { owner: text },
       { session: text },
       { session: undefined, key: `k${text}` },
     ]);
@@ -86,19 +86,19 @@ describeEachStore(({ open, now, pass }) => {
     expect(await Promise.all(charges.map(countOf))).toEqual(charges.map(() => 1));
   });
 
-  test("dropSession forgets that holder's session, and never the ceiling", async () => {
+  test("dropSession forgets that owner's session, and never the ceiling", async () => {
     const ceiling = { key: 'all', limit: 9 };
-    const kept = [{ session: 's2' }, { holder: 'principal:bob' }, { holder: '10.0.0.11' }];
-    for (const each of [{ ceiling }, { holder: '10.0.0.1' }, ...kept]) await charge(each);
+    const kept = [{ session: 's2' }, { owner: 'principal:bob' }, { owner: '10.0.0.11' }];
+    for (const each of [{ ceiling }, { owner: '10.0.0.1' }, ...kept]) await charge(each);
     await other.counters.dropSession(ALICE, 's');
     await other.counters.dropSession('10.0.0.1', 's');
     expect(await charge({ ceiling })).toMatchObject({ count: 1, ceilingCount: 2 });
-    expect(await countOf({ holder: '10.0.0.1' })).toBe(1);
+    expect(await countOf({ owner: '10.0.0.1' })).toBe(1);
     expect(await Promise.all(kept.map(countOf))).toEqual([2, 2, 2]);
   });
 
-  test('dropSession with no holder reaches every address, and no principal', async () => {
-    const charges = [{}, { holder: '10.0.0.1' }, { holder: '2001:db8::/56' }];
+  test('dropSession with no owner reaches every address, and no principal', async () => {
+    const charges = [{}, { owner: '10.0.0.1' }, { owner: '2001:db8::/56' }];
     await Promise.all(charges.map(countOf));
     await other.counters.dropSession(undefined, 's');
     expect(await Promise.all(charges.map(countOf))).toEqual([2, 1, 1]);

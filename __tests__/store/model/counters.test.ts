@@ -3,11 +3,11 @@ import fc from 'fast-check';
 import { memoryStore } from 'sessionward';
 import { describeRedis, useRedis } from '../../support/redis.js';
 
-const holder = fc.constantFrom('principal:a', 'principal:b', '10.0.0.1', '10.0.0.2');
+const owner = fc.constantFrom('principal:a', 'principal:b', '10.0.0.1', '10.0.0.2');
 const session = fc.constantFrom('s', 'st');
 const maybe = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 3 });
 const charge = fc.record({
-  holder,
+  owner,
   session: maybe(session),
   key: fc.constantFrom('a', 'ta', 'b'),
   limit: fc.integer({ min: 1, max: 3 }),
@@ -16,17 +16,17 @@ const charge = fc.record({
 const steps = fc.array(
   fc.oneof(
     { weight: 12, arbitrary: fc.record({ charge }) },
-    { weight: 1, arbitrary: fc.record({ end: session, holder: maybe(holder) }) },
+    { weight: 1, arbitrary: fc.record({ end: session, owner: maybe(owner) }) },
     { weight: 1, arbitrary: fc.record({ wait: fc.nat(40) }) },
   ),
   { maxLength: 150, size: 'max' },
 );
 
-function referenceCharge(windows, { holder, session, key, limit, windowMs, ceiling }, now) {
+function referenceCharge(windows, { owner, session, key, limit, windowMs, ceiling }, now) {
   const windowOf = (session, key) =>
     windows.find(
-      (each) => each.holder === holder && each.session === session && each.key === key,
-    ) ?? { holder, session, key, count: 0, resetAt: now + windowMs };
+      (each) => each.owner === owner && each.session === session && each.key === key,
+    ) ?? { owner, session, key, count: 0, resetAt: now + windowMs };
   const addOne = (window) => window.count++ === 0 && windows.push(window);
   const [own, all] = [windowOf(session, key), windowOf(undefined, ceiling?.key)];
   const count = own.count + 1;
@@ -45,9 +45,9 @@ async function expectSameAsReference({ counters, shared }, windowMs, all) {
     const ended = (each) =>
       step.end !== undefined &&
       each.session === step.end &&
-      (step.holder ? each.holder === step.holder : !each.holder.startsWith('principal:'));
+      (step.owner ? each.owner === step.owner : !each.owner.startsWith('principal:'));
     windows = windows.filter((each) => each.resetAt > now && !ended(each));
-    if (step.end) await counters.dropSession(step.holder, step.end);
+    if (step.end) await counters.dropSession(step.owner, step.end);
     if (!step.charge) continue;
     const { counts, instants } = referenceCharge(windows, { ...step.charge, windowMs }, now);
     const tally = await counters.charge({ ...step.charge, windowMs }, now);

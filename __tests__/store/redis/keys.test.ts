@@ -5,8 +5,8 @@ import { describeRedis, LIBRARIES, startCluster, until, useRedis } from '../../s
 import { AWKWARD_TEXT } from '../contract/awkward-text.js';
 
 const ttlMs = 3_600_000;
-const chargeOf = (holder, key = 'agent') => ({
-  holder,
+const chargeOf = (owner, key = 'agent') => ({
+  owner,
   session: 's',
   key,
   limit: 9,

@@ -51,7 +51,7 @@ describeRedis('one server', () => {
       await expect(write('given up')).rejects.toThrow(/no answer in 300 ms \(timeoutMs\)/);
       for (let n = 0; n < 200; n++) expect(await failsAtOnce(write(`k${n}`))).toBe(true);
       expect(await failsAtOnce(store.publish('news', 'lost'))).toBe(true);
-      await expect(store.counters.charge({ holder: 'alice', key: 'k' }, 0)).rejects.toThrow(
+      await expect(store.counters.charge({ owner: 'alice', key: 'k' }, 0)).rejects.toThrow(
         StoreUnavailableError,
       );
       const wellPastTheDeadline = Date.now() + timeoutMs;

@@ -1,9 +1,8 @@
 import type { Request } from 'express';
 import { andThen, type Awaitable } from '../../awaitable.js';
 import { bearerOf } from '../../registry/credentials.js';
-import { type Grant, grantOf } from '../../registry/verify-token.js';
+import { bearerCheck, type Grant } from '../../registry/bearer.js';
 import { principalOwner } from '../../store/owner.js';
-import { reportFault } from '../faults.js';
 import type { McpSettings } from '../options.js';
 import { Refusal, unavailable } from '../protocol/refusals.js';
 import type { Visit } from './visit.js';
@@ -39,24 +38,26 @@ export function authenticate(settings: McpSettings, visit: Visit): Awaitable<Ref
 }
 
 /** What a token grants: undefined for a bad one, and a refusal if there is no telling. */
-export function verify(
+export async function verify(
   { core, verifyToken }: McpSettings,
   token: string,
   req: Request,
 ): Promise<Grant | Refusal | undefined> {
-  return grantOf(verifyToken!, token).catch((error: unknown) => {
-    // The error may well quote the token.
-    const cause = String(error).replaceAll(token, '<token>');
-    reportFault(core, VERIFIER_FAILED.code, 'verifyToken threw', cause, req);
-    return VERIFIER_FAILED;
-  });
+  const grant = await bearerCheck(core, verifyToken!, 'mcp')(token, req);
+  if ('token' in grant) return grant;
+  return grant.code === 'verify_token_failed' ? VERIFIER_FAILED : undefined;
 }
 
-export function applyGrant(visit: Visit, token: string, { principal, scopes }: Grant): void {
+export function applyGrant(visit: Visit, token: string, { principal, claims }: Grant): void {
   if (principal !== undefined) {
     visit.caller = { ...visit.caller, principal, owner: principalOwner(principal) };
   }
   // Without an authInfo, the v2 SDK skips its per-tool scope checks.
-  visit.authInfo = { token, clientId: principal ?? '', scopes, extra: { sub: principal } };
+  visit.authInfo = {
+    token,
+    clientId: principal ?? '',
+    scopes: [...(claims.scopes ?? [])],
+    extra: { sub: principal },
+  };
   visit.mustPair = false;
 }

@@ -27,7 +27,11 @@ export interface Visit {
 
 export function reportRefusal({ core }: McpSettings, { caller, req }: Visit, code: string): void {
   const mcpSession = sessionHeader(req);
-  core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
+  core.decisions.report(
+    { part: 'mcp', action: 'refuse', code: code as never, mcpSession },
+    caller,
+    req,
+  );
 }
 
 /** Names everything that a reusable server may depend on. Nothing is shared across two names. */

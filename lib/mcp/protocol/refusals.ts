@@ -1,7 +1,6 @@
 import type { ServerResponse } from 'node:http';
-import { sendJson } from '../../http/json.js';
+import { sendJson, wholeSeconds } from '../../http/respond.js';
 import { FOREIGN_ORIGIN } from '../../http/origin.js';
-import { setRetryAfter } from '../../http/problem.js';
 import { type RequestId, RpcCode } from './messages.js';
 import { SESSION_VERSIONS } from './versions.js';
 
@@ -25,7 +24,7 @@ export class Refusal {
 
   send(res: ServerResponse, id: RequestId | null): void {
     const { rpcCode = RpcCode.serverError, data, retryAfterMs, headers = {} } = this.details;
-    if (retryAfterMs !== undefined) setRetryAfter(res, retryAfterMs);
+    if (retryAfterMs !== undefined) res.setHeader('Retry-After', wholeSeconds(retryAfterMs));
     for (const [name, value] of Object.entries(headers)) res.setHeader(name, value);
     const error = { code: rpcCode, message: this.message, data: { code: this.code, ...data } };
     sendJson(res, this.status, JSON.stringify({ jsonrpc: '2.0', id, error }));

@@ -1,6 +1,6 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { EventLog } from '../../http/event-log.js';
-import { sendJson } from '../../http/json.js';
+import { sendJson } from '../../http/respond.js';
 import { DEFAULT_KEEP_ALIVE_MS, openEventStream } from '../../http/viewer.js';
 
 /** A call that has run this long becomes a stream, which has keep-alives and can be resumed. */

@@ -1,5 +1,4 @@
 import type { Visit } from '../access/visit.js';
-import { reportFault } from '../faults.js';
 import type { McpSettings } from '../options.js';
 import type { ConnectableServer, McpCloseReason } from './factory.js';
 
@@ -70,7 +69,7 @@ export class Lease {
     try {
       await step();
     } catch (error) {
-      reportFault(this.settings.core, 'close_failed', 'Closing an MCP server threw', error);
+      this.settings.core.warnings.fault('close_failed', 'Closing an MCP server threw', error);
     }
   }
 }

@@ -1,6 +1,5 @@
 import type { Awaitable } from '../../awaitable.js';
 import { audienceOf, type Visit } from '../access/visit.js';
-import { reportFault } from '../faults.js';
 import type { Outcome, Params } from '../protocol/messages.js';
 import { Refusal, SERVER_FAILED, SESSION_NOT_FOUND, unavailable } from '../protocol/refusals.js';
 import { Lease } from '../server/lease.js';
@@ -64,7 +63,7 @@ export async function start(
     return await server.start(visit, hello, resurrected);
   } catch (error) {
     const what = 'Building an MCP server threw';
-    reportFault(settings.core, SERVER_FAILED.code, what, error, visit.req);
+    settings.core.warnings.fault('server_failed', what, error, visit.req);
     if (session.server === server) table.sleep(session, 'failed');
     return SERVER_FAILED;
   }
@@ -121,7 +120,7 @@ async function replay(services: Services, session: Session, visit: Visit, bond: 
   if (session.server !== server) return session.ended ? SESSION_NOT_FOUND : SESSION_CHANGED;
   if (outcome.error) {
     const what = 'A rebuilt MCP server refused its handshake';
-    reportFault(settings.core, SERVER_FAILED.code, what, outcome.error.message, visit.req);
+    settings.core.warnings.fault('server_failed', what, outcome.error.message, visit.req);
     table.sleep(session, 'failed');
     return SERVER_FAILED;
   }

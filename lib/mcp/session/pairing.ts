@@ -1,5 +1,4 @@
-import type { Request } from 'express';
-import { credentialOwner } from '../../registry/credentials.js';
+import { tokenOwner } from '../../registry/credentials.js';
 import { principalOwner } from '../../store/owner.js';
 import { applyGrant, verify } from '../access/bearer.js';
 import { reportRefusal, type Visit } from '../access/visit.js';
@@ -105,8 +104,7 @@ async function connect(services: Services, session: Session, visit: Visit, input
 
   const { principal } = grant;
   // The same owner as harnessGuard sees for a shared key in a header.
-  const header = { headers: { authorization: `Bearer ${token}` } } as Request;
-  const owner = principal === undefined ? credentialOwner(header) : principalOwner(principal);
+  const owner = principal === undefined ? tokenOwner(token) : principalOwner(principal);
   const paired = { ...visit, caller: { ...visit.caller, principal, owner } };
   applyGrant(paired, token, grant);
   const server = await rebuild(services, session, paired, { token, principal, owner });

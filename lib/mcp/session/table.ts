@@ -132,7 +132,12 @@ export class SessionTable {
   /** Reports an eviction in the name of the session's holder. */
   report(session: Session, code: string): void {
     const holder = { principal: session.principal, session: session.fields.session };
-    const details = { part: 'mcp', action: 'evict', code, mcpSession: session.id } as const;
+    const details = {
+      part: 'mcp',
+      action: 'evict',
+      code: code as never,
+      mcpSession: session.id,
+    } as const;
     this.settings.core.decisions.report(details, holder);
   }
 

@@ -1,5 +1,5 @@
 import type { ServerResponse } from 'node:http';
-import { sendJson } from '../../http/json.js';
+import { sendJson } from '../../http/respond.js';
 import { failure, type RequestId, responseJson, RpcCode } from '../protocol/messages.js';
 import type { Reply } from '../protocol/reply.js';
 

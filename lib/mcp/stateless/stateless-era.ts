@@ -2,7 +2,6 @@ import { admitCall } from '../access/attribution.js';
 import type { Visit } from '../access/visit.js';
 import { isCacheable } from '../answer-cache.js';
 import { type CallContext, CONTEXT, uncharged } from '../call-context.js';
-import { reportFault } from '../faults.js';
 import {
   isRequest,
   type Message,
@@ -84,7 +83,7 @@ export class StatelessEra {
       }
       return await this.#serveWithSdk(built, visit, message, context);
     } catch (error) {
-      reportFault(settings.core, SERVER_FAILED.code, 'An MCP server threw', error, visit.req);
+      settings.core.warnings.fault('server_failed', 'An MCP server threw', error, visit.req);
       void lease.close('failed');
       return SERVER_FAILED;
     } finally {
@@ -104,7 +103,7 @@ export class StatelessEra {
     const fetch = isV2(server) ? await this.sdk.fetchFor(server) : undefined;
     if (lease.closed) return SHUTTING_DOWN;
     if (!fetch) {
-      if (isV2(server)) settings.core.warn('mcp_sdk_mismatch', SDK_MISMATCH, visit.req);
+      if (isV2(server)) settings.core.warnings.warn('mcp_sdk_mismatch', SDK_MISMATCH, visit.req);
       void lease.close('finished');
       return unsupportedVersion(versionHeader(visit.req));
     }

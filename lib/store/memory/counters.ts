@@ -22,7 +22,7 @@ class Counter extends Entry {
   }
 }
 
-/** Outlasts its holder's counters, so that rotating agent ids cannot push it out. */
+/** Outlasts its owner's counters, so that rotating agent ids cannot push it out. */
 class Ceiling extends Counter {
   override get lastResort(): boolean {
     return true;
@@ -38,10 +38,11 @@ export class MemoryCounters implements Counters {
     this.#share = new Share({ limit: maxEntries, equalUpTo: 2 });
   }
 
-  charge({ holder, session, key, limit, windowMs, ceiling }: Charge, now: number): Tally {
+  async charge(charge: Charge, now: number): Promise<Tally> {
+    const { owner, limit, windowMs, ceiling } = charge;
     const share = this.#share;
-    const holding = share.holdingOf(holder);
-    const counterKey = session === undefined ? key : sessionPrefix(session) + key;
+    const holding = share.holdingOf(owner);
+    const counterKey = keyOf(charge);
     let counter = share.unexpired(holding?.find(counterKey), now);
     let total = ceiling && share.unexpired(holding?.find(ceiling.key), now);
 
@@ -49,10 +50,10 @@ export class MemoryCounters implements Counters {
     const overCeiling = ceiling !== undefined && (total?.count ?? 0) >= ceiling.limit;
     if (!overCeiling) {
       if (ceiling && count <= limit) {
-        if (!total) share.add(holder, (total = new Ceiling(ceiling.key, now + windowMs)), now);
+        if (!total) share.add(owner, (total = new Ceiling(ceiling.key, now + windowMs)), now);
         total.count += 1;
       }
-      if (!counter) share.add(holder, (counter = new Counter(counterKey, now + windowMs)), now);
+      if (!counter) share.add(owner, (counter = new Counter(counterKey, now + windowMs)), now);
       counter.count = count;
     }
     return {
@@ -64,12 +65,25 @@ export class MemoryCounters implements Counters {
     };
   }
 
-  dropSession(holder: string | undefined, session: string): void {
+  async refund(charge: Charge, tally: Tally, _now: number): Promise<void> {
+    if (tally.overCeiling) return;
+    const holding = this.#share.holdingOf(charge.owner);
+    const takeBack = (key: string, resetAt: number) => {
+      const counter = holding?.find(key);
+      if (counter?.expiresAt === resetAt && --counter.count === 0) this.#share.remove(counter);
+    };
+    takeBack(keyOf(charge), tally.resetAt);
+    if (charge.ceiling && tally.count <= charge.limit) {
+      takeBack(charge.ceiling.key, tally.ceilingResetAt);
+    }
+  }
+
+  async dropSession(owner: string | undefined, session: string): Promise<void> {
     const prefix = sessionPrefix(session);
     const holdings =
-      holder === undefined
-        ? [...this.#share.holdings()].filter(({ owner }) => !isPrincipalOwner(owner))
-        : [this.#share.holdingOf(holder) ?? []];
+      owner === undefined
+        ? [...this.#share.holdings()].filter((holding) => !isPrincipalOwner(holding.owner))
+        : [this.#share.holdingOf(owner) ?? []];
     for (const holding of holdings) {
       for (const counter of holding) {
         if (counter.key.startsWith(prefix)) this.#share.remove(counter);
@@ -77,7 +91,7 @@ export class MemoryCounters implements Counters {
     }
   }
 
-  usage(now: number): Usage {
+  async usage(now: number): Promise<Usage> {
     this.#share.reclaimAll(now);
     return { entries: this.#share.size, bytes: this.#share.size * BYTES_PER_COUNTER };
   }
@@ -85,6 +99,10 @@ export class MemoryCounters implements Counters {
   clear(): void {
     this.#share.reclaimAll(Infinity);
   }
+}
+
+function keyOf({ session, key }: Charge): string {
+  return session === undefined ? key : sessionPrefix(session) + key;
 }
 
 function sessionPrefix(session: string): string {

@@ -4,6 +4,7 @@ import type { Store } from '../contract.js';
 import { Listeners } from '../listeners.js';
 import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
 import { MemoryCounters } from './counters.js';
+import { MemoryLogs } from './logs.js';
 import { MemoryRecords } from './records.js';
 
 export type MemoryStoreOptions = StoreSizes;
@@ -11,7 +12,7 @@ export type MemoryStoreOptions = StoreSizes;
 const schema = z.strictObject(sizeOptions);
 
 /**
- * The default store: bounded, synchronous, and private to this process.
+ * The default store: bounded, and private to this process.
  *
  * @example
  * const registry = createRegistry({ store: memoryStore({ maxCounters: 500_000 }) });
@@ -20,24 +21,25 @@ export function memoryStore(options?: MemoryStoreOptions): Store {
   const sizes = parseOptions('memoryStore', schema, options);
   const counters = new MemoryCounters(sizes.maxCounters);
   const { shares, open } = shareOpener(sizes, (_name, limits) => new MemoryRecords(limits));
+  const logs = new MemoryLogs(sizes.maxLogBytes);
   const listeners = new Listeners();
 
   return {
     shared: false,
     counters,
+    logs,
     records: open,
-    dropSession(owner, session) {
-      for (const share of shares.values()) share.dropSession(owner, session);
+    async dropSession(owner, session, tenant) {
+      for (const each of [logs, ...shares.values()]) each.dropSession(owner, session, tenant);
     },
-    publish: (channel, message) => listeners.deliver(channel, message),
+    publish: async (channel, message) => listeners.deliver(channel, message),
     subscribe: (channel, listener) => ({
-      ready: undefined,
+      ready: Promise.resolve(),
       cancel: listeners.add(channel, listener),
     }),
-    clear() {
-      counters.clear();
-      for (const share of shares.values()) share.clear();
+    async clear() {
+      for (const each of [counters, logs, ...shares.values()]) each.clear();
     },
-    close() {},
+    async close() {},
   };
 }

@@ -8,6 +8,7 @@ import type {
   Usage,
   Written,
 } from '../contract.js';
+import { reaches } from '../owner.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
 
@@ -23,6 +24,7 @@ class StoredRecord extends Entry {
     readonly weight: number,
     readonly pinned: boolean,
     readonly group: string | undefined,
+    readonly tenant: string | undefined,
   ) {
     super(key, expiresAt);
   }
@@ -47,11 +49,11 @@ export class MemoryRecords implements Records {
     });
   }
 
-  read(owner: string, key: string, now: number): Fields | undefined {
+  async read(owner: string, key: string, now: number): Promise<Fields | undefined> {
     return this.#find(owner, key, now)?.fields;
   }
 
-  write(owner: string, key: string, change: Change, now: number): Written {
+  async write(owner: string, key: string, change: Change, now: number): Promise<Written> {
     const current = this.#find(owner, key, now);
     if (!holds(change.when, current?.fields)) return { outcome: 'unmet', fields: current?.fields };
 
@@ -60,8 +62,9 @@ export class MemoryRecords implements Records {
     if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
 
     const group = current ? current.group : groupOf(owner, change.session);
-    const pinned = change.pinned ?? false;
-    const record = new StoredRecord(key, now + change.ttlMs, fields, weight, pinned, group);
+    const { tenant } = current ?? change;
+    const { ttlMs, pinned = false } = change;
+    const record = new StoredRecord(key, now + ttlMs, fields, weight, pinned, group, tenant);
     // First, so that the room which the session gives up spares another owner's record.
     if (group !== undefined) this.#trim(group, key, change.maxPerSession ?? Infinity, now);
     if (current) this.#share.replace(current, record, now);
@@ -70,14 +73,14 @@ export class MemoryRecords implements Records {
     return { outcome: 'written', fields };
   }
 
-  delete(owner: string, key: string, now: number, when?: FieldIs): boolean {
+  async delete(owner: string, key: string, now: number, when?: FieldIs): Promise<boolean> {
     const record = this.#find(owner, key, now);
     if (!record || !holds(when, record.fields)) return false;
     this.#share.remove(record);
     return true;
   }
 
-  list(owner: string | undefined, limit: number, now: number): Listed[] {
+  async list(owner: string | undefined, limit: number, now: number): Promise<Listed[]> {
     const listed: Listed[] = [];
     const share = this.#share;
     for (const holding of owner === undefined ? share.holdings() : [share.holdingOf(owner) ?? []]) {
@@ -89,7 +92,7 @@ export class MemoryRecords implements Records {
     return listed;
   }
 
-  usage(now: number): Usage {
+  async usage(now: number): Promise<Usage> {
     this.#share.reclaimAll(now);
     let bytes = 0;
     for (const holding of this.#share.holdings()) {
@@ -98,9 +101,11 @@ export class MemoryRecords implements Records {
     return { entries: this.#share.size, bytes };
   }
 
-  dropSession(owner: string, session: string): void {
+  dropSession(owner: string, session: string, tenant: string | undefined): void {
     const members = this.#groups.get(groupOf(owner, session)!);
-    for (const record of members?.values() ?? []) this.#share.remove(record);
+    for (const record of members?.values() ?? []) {
+      if (reaches(tenant, record.tenant)) this.#share.remove(record);
+    }
   }
 
   clear(): void {

@@ -82,3 +82,8 @@ export const CLEAR = script(`${KEYS}
 local popped = call('ZPOPMIN', index, ${MAX_REMOVALS})
 for at = 1, #popped, 2 do call('DEL', counters .. popped[at]) end
 return call('EXISTS', index)`);
+
+export const REFUND = script(`${KEYS}
+for _, id in ipairs(input) do
+  if call('DECR', counters .. id) < 1 then call('DEL', counters .. id) end
+end`);

@@ -1,6 +1,6 @@
 import type { Charge, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
-import { CHARGE, CLEAR, COUNT, DROP_SESSION } from './counter-scripts.js';
+import { CHARGE, CLEAR, COUNT, DROP_SESSION, REFUND } from './counter-scripts.js';
 import { nameOf } from './encoding.js';
 import type { Link } from './link.js';
 import { wholeTtl } from './script.js';
@@ -33,7 +33,7 @@ export class RedisCounters implements Counters {
 
   charge(charge: Charge, now: number): Promise<Tally> {
     return new Promise((resolve, reject) => {
-      const shard = this.#link.shardOf(charge.holder);
+      const shard = this.#link.shardOf(charge.owner);
       let batch = this.#batches.get(shard);
       if (!batch) this.#batches.set(shard, (batch = []));
       if (batch.push({ charge, now, resolve, reject }) === MAX_BATCH) this.#send(shard, batch);
@@ -42,10 +42,17 @@ export class RedisCounters implements Counters {
     });
   }
 
-  dropSession(holder: string | undefined, session: string): Promise<void> {
-    const idPrefix = holder === undefined ? '' : nameOf(holder).slice(0, -1);
-    const input = { session: sessionName(holder, session), idPrefix };
-    return this.#link.runToEnd(this.#link.shardsOf(holder), DROP_SESSION, input);
+  async refund({ owner, session, key, limit, ceiling }: Charge, tally: Tally): Promise<void> {
+    if (tally.overCeiling) return;
+    const ids = [nameOf(owner, session, key)];
+    if (ceiling && tally.count <= limit) ids.push(nameOf(owner, undefined, ceiling.key));
+    await this.#link.run(this.#link.shardOf(owner), REFUND, ids);
+  }
+
+  dropSession(owner: string | undefined, session: string): Promise<void> {
+    const idPrefix = owner === undefined ? '' : nameOf(owner).slice(0, -1);
+    const input = { session: sessionName(owner, session), idPrefix };
+    return this.#link.runToEnd(this.#link.shardsOf(owner), DROP_SESSION, input);
   }
 
   async usage(): Promise<Usage> {
@@ -68,13 +75,13 @@ export class RedisCounters implements Counters {
     this.#batches.delete(shard);
     const input: unknown[] = [];
     for (const { charge } of batch) {
-      const { holder, session, key, limit, windowMs, ceiling } = charge;
+      const { owner, session, key, limit, windowMs, ceiling } = charge;
       input.push(
-        nameOf(holder, session, key),
-        session !== undefined && sessionName(holder, session),
+        nameOf(owner, session, key),
+        session !== undefined && sessionName(owner, session),
         limit,
         wholeTtl(windowMs),
-        ceiling !== undefined && nameOf(holder, undefined, ceiling.key),
+        ceiling !== undefined && nameOf(owner, undefined, ceiling.key),
         ceiling !== undefined && ceiling.limit,
       );
     }
@@ -101,6 +108,6 @@ export class RedisCounters implements Counters {
 }
 
 /** Holders with no principal share one list for each session, so that it can be found without them. */
-function sessionName(holder: string | undefined, session: string): string {
-  return nameOf(holder !== undefined && isPrincipalOwner(holder) ? holder : undefined, session);
+function sessionName(owner: string | undefined, session: string): string {
+  return nameOf(owner !== undefined && isPrincipalOwner(owner) ? owner : undefined, session);
 }

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { parseOptions, timerMs } from '../../options.js';
 import type { Store } from '../contract.js';
+import { MemoryLogs } from '../memory/logs.js';
 import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
 import { Bus } from './bus.js';
 import { driverFor, isRedisClient, type RedisClient } from './client.js';
@@ -48,6 +49,7 @@ export function redisStore(options: RedisStoreOptions): Store {
   return {
     shared: true,
     counters,
+    logs: new MemoryLogs(sizes.maxLogBytes),
     records: shareOpener(sizes, (name, limits) => new RedisRecords(link, name, limits)).open,
     dropSession: (owner, session) => dropSessionRecords(link, owner, session),
     publish: (channel, message) => bus.publish(channel, message),
@@ -55,7 +57,7 @@ export function redisStore(options: RedisStoreOptions): Store {
     async clear() {
       await Promise.all([counters.clear(), clearRecords(link)]);
     },
-    close() {
+    async close() {
       bus.close();
       link.close();
     },
