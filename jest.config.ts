@@ -11,8 +11,8 @@ const project: Config = {
   roots: ['<rootDir>/__tests__', '<rootDir>/lib'],
   testMatch: ['**/*.test.ts'],
   transform: { '\\.[jt]s$': ['@swc/jest', { jsc: { target: 'es2023' } }] },
-  // unbash is ESM-only.
-  transformIgnorePatterns: ['/node_modules/(?!unbash/)'],
+  // These are ESM-only.
+  transformIgnorePatterns: ['/node_modules/(?!(?:unbash|jose)/)'],
   moduleNameMapper,
 };
 

@@ -2,6 +2,7 @@ import { expect, test } from '@jest/globals';
 import express from 'express';
 import request from 'supertest';
 import { floodGuard, memoryStore } from 'sessionward';
+import { heapGrowth } from '../support/heap.js';
 import { testLogin, testRegistry } from '../support/registry.js';
 import { serve } from '../support/serve.js';
 
@@ -159,4 +160,17 @@ test('counts locally while the store is down', async () => {
   const counters = { charge: () => Promise.reject(new Error('down')) };
   const { statuses } = await setUp({ blockAfter: 2 }, { store: { ...memoryStore(), counters } });
   expect(await statuses(times(3, 'a'))).toEqual([200, 200, 429]);
+});
+
+test('a short id does not keep its whole URL alive', async () => {
+  const { registry } = testRegistry();
+  const { record } = floodGuard({ registry, principalLimit: false });
+  const growth = await heapGrowth(async () => {
+    for (let index = 0; index < 1000; index += 1) {
+      const url = Buffer.from(`/sessions/session-0123456789-${index}/x?${'p'.repeat(15_000)}`);
+      await record({ headers: {}, url: url.toString(), userId: 'ann' });
+    }
+  });
+  expect((await registry.snapshot()).flood.entries).toBe(1000);
+  expect(growth).toBeLessThan(5_000_000);
 });

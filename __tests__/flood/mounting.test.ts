@@ -19,12 +19,12 @@ test('works with no options, on the default registry', async () => {
   expect((await defaultRegistry.snapshot()).flood.entries).toBe(2);
 });
 
-test('one guard on several routes shares a budget; two never do, even under one name', async () => {
+test('one guard on several routes shares a budget, and two unnamed ones never do', async () => {
   const { registry } = testRegistry();
-  const shared = floodGuard({ registry, blockAfter: 1, name: 'tools' });
+  const shared = floodGuard({ registry, blockAfter: 1 });
   const app = express()
     .get(['/a', '/b'], shared, showDecision)
-    .get('/c', floodGuard({ registry, blockAfter: 1, name: 'tools' }), showDecision);
+    .get('/c', floodGuard({ registry, blockAfter: 1 }), showDecision);
   await request(app).get('/a').expect(200);
   await request(app).get('/b').expect(429);
   await request(app).get('/c').expect(200);
@@ -36,13 +36,46 @@ test('a request that passes one guard twice is charged once', async () => {
   expect((await request(app).get('/')).body.count).toBe(1);
 });
 
-test('a guard in front of a router that also holds it charges each call once', async () => {
-  const { registry } = testRegistry();
-  const flood = floodGuard({ registry, blockAfter: 2, principalLimit: 2 });
-  const app = express().use(flood, harnessGuard({ registry, flood }));
-  const check = () => request(app).post('/check').send({ session_id: 's', tool: 'Read' });
-  for (const response of [await check(), await check()]) expect(response.body.allow).toBe(true);
-  await check().expect(429);
+describe('a guard in front of a router that also holds it', () => {
+  function setUp(limits, hookOptions) {
+    const { registry } = testRegistry();
+    const flood = floodGuard({ registry, ...limits });
+    const app = express()
+      .use(flood, harnessGuard({ registry, flood, ...hookOptions }))
+      .get('/search', showDecision);
+    const allows = async (agent_id, token = 'ann') => {
+      const check = request(app).post('/check').auth(token, { type: 'bearer' });
+      return (await check.send({ session_id: 's', tool: 'Read', agent_id }).expect(200)).body.allow;
+    };
+    return { app, allows };
+  }
+
+  test('charges each call once, and leaves the refusing to the router', async () => {
+    const { allows } = setUp({ blockAfter: 2, principalLimit: 2 });
+    expect([await allows(), await allows(), await allows()]).toEqual([true, true, false]);
+  });
+
+  test('stops a looping subagent, and not its sibling', async () => {
+    const { allows } = setUp({ blockAfter: 2 });
+    const answers = [];
+    for (const agent of ['loop', 'loop', 'loop', 'calm']) answers.push(await allows(agent));
+    expect(answers).toEqual([true, true, false, true]);
+  });
+
+  test("does not charge one token's user for another's calls", async () => {
+    const verifyToken = (principal) => ({ principal });
+    const { allows } = setUp({ blockAfter: 1, principalLimit: 1 }, { verifyToken });
+    const answers = [await allows('a', 'ann'), await allows('a', 'ann'), await allows('a', 'bob')];
+    expect(answers).toEqual([true, false, true]);
+  });
+
+  test('still guards the other routes, whose refusals do not reach the router', async () => {
+    const { app, allows } = setUp({ blockAfter: 1 });
+    expect(await allows('first')).toBe(true);
+    await request(app).get('/search').expect(200);
+    await request(app).get('/search').expect(429);
+    expect(await allows('second')).toBe(true);
+  });
 });
 
 test('two guards on one route both show in the headers, and the soft cap stands', async () => {

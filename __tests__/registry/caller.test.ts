@@ -4,9 +4,12 @@ import session from 'express-session';
 import request from 'supertest';
 import { testRegistry } from '../support/registry.js';
 
-function setUp({ attach = {}, before = [], ...options } = {}) {
+function setUp({ attach: { locals, ...attach } = {}, before = [], ...options } = {}) {
   const context = testRegistry(options);
-  const show = (req, res) => res.json(context.registry.callerOf(Object.assign(req, attach)));
+  const show = (req, res) => {
+    Object.assign(res.locals, locals);
+    res.json(context.registry.callerOf(Object.assign(req, attach)));
+  };
   const app = express()
     .use([...before, (_req, _res, next) => next()])
     .get('/chats/:sessionId', show)
@@ -32,19 +35,54 @@ describe('principal', () => {
     [{ auth: { payload: { sub: 'ann' } } }, 'ann'],
     [{ auth: { clientId: 'app', extra: { sub: 'ann' } } }, 'ann'],
     [{ auth: { extra: { userId: 12 } } }, '12'],
+    [{ auth: { id: 'ann' } }, 'ann'],
+    [{ auth: () => ({ userId: 'ann' }) }, 'ann'],
+    [{ user: { uid: 'ann' } }, 'ann'],
+    [{ userId: 'ann' }, 'ann'],
+    [{ session: { id: 'not the user', userId: 'ann' } }, 'ann'],
+    [{ session: { user: { id: 'ann' } } }, 'ann'],
+    [{ session: { user: 'ann' } }, 'ann'],
+    [{ session: { passport: { user: 'ann' } } }, 'ann'],
+    [{ oidc: { user: { sub: 'ann' } } }, 'ann'],
+    [{ locals: { user: { id: 'ann' } } }, 'ann'],
+    [{ locals: { session: { user: { id: 'ann' }, session: { id: 'not the user' } } } }, 'ann'],
   ])('is found in source %#', async (attach, principal) => {
     const { callerAt, warnings } = setUp({ attach });
     expect((await callerAt('/')).principal).toBe(principal);
     expect(warnings).toEqual([]);
   });
 
-  test.each([[{ auth: { clientId: 'app' } }], [{ user: { id: { tenant: 1 } } }]])(
-    'is absent from %j, with one warning',
-    async (attach) => {
-      const { callerAt, warnings } = setUp({ attach });
-      await callerAt('/');
+  test.each([
+    [{ auth: { clientId: 'app' } }],
+    [{ user: { id: { tenant: 1 } } }],
+    [{ auth: { user: 'staging', password: 'shared' } }],
+  ])('is absent from %j, with one warning', async (attach) => {
+    const { callerAt, warnings } = setUp({ attach });
+    await callerAt('/');
+    expect((await callerAt('/')).principal).toBeUndefined();
+    expect(warnings).toEqual(['principal_not_found']);
+  });
+
+  test.each([
+    [{ Authorization: 'Bearer t' }, ['principal_not_found']],
+    [{ 'X-API-Key': 'k' }, ['principal_not_found']],
+    [{ Cookie: 'sid=1' }, ['principal_not_found']],
+    [{ Cookie: '_ga=1' }, []],
+    [{}, []],
+  ])('being absent beside %j gives the warnings %j', async (headers, expected) => {
+    const { callerAt, warnings } = setUp({ attach: { session: { id: 'not a user' } } });
+    await callerAt('/', headers);
+    expect((await callerAt('/', headers)).principal).toBeUndefined();
+    expect(warnings).toEqual(expected);
+  });
+
+  test.each([[Promise.resolve('ann')], [{ id: 'ann' }]])(
+    'that is %p is ignored aloud from identify, and refused in a plain caller',
+    async (principal) => {
+      const { callerAt, registry, warnings } = setUp({ identify: () => ({ principal }) });
       expect((await callerAt('/')).principal).toBeUndefined();
-      expect(warnings).toEqual(['principal_not_found']);
+      expect(warnings).toEqual(['id_unusable']);
+      expect(() => registry.callerOf({ principal })).toThrow('a promise or a whole object');
     },
   );
 });
@@ -132,6 +170,24 @@ describe('with no principal, the owner', () => {
       await ownerOf({ 'X-API-Key': 'k', Authorization: 'bearer  t', Cookie: 'a=2' }),
     );
   });
+
+  test('ignores the order of cookies, and those that say nothing of the caller', async () => {
+    const { ownerOf } = setUp();
+    const incidental = '_ga=2; _ga_X1=2; AWSALB=2; __cf_bm=2; XSRF-TOKEN=2; OptanonConsent=2';
+    expect(await ownerOf({ Cookie: `b=1;${incidental};  a=1` })).toBe(
+      await ownerOf({ Cookie: 'a=1; b=1; _ga=1' }),
+    );
+  });
+
+  test.each(['CF_Authorization', 'AWSELBAuthSessionCookie-0', '_gateway_session', 'router', 'x'])(
+    'depends on the cookie %s',
+    async (name) => {
+      const { ownerOf } = setUp();
+      expect(await ownerOf({ Cookie: `${name}=1` })).not.toBe(
+        await ownerOf({ Cookie: `${name}=2` }),
+      );
+    },
+  );
 
   test("is express-session's id once the cookie carries it", async () => {
     const before = [session({ secret: 'test', resave: false, saveUninitialized: true })];

@@ -42,6 +42,7 @@ test('decisions and warnings reach req.log, with no credential', async () => {
     .set({ Authorization: 'Bearer secret', 'X-Forwarded-For': '192.0.2.1', 'X-Agent-Id': 'a' });
 
   expect(lines.map((line) => JSON.parse(line))).toMatchObject([
+    { code: 'principal_not_found' },
     { code: 'untrusted_proxy' },
     { decision: { part: 'flood', action: 'soft-cap', agent: 'a' } },
   ]);

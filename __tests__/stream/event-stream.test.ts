@@ -3,10 +3,10 @@ import { get } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
 import { expect, test } from '@jest/globals';
 import compression from 'compression';
-import { EventSourceParserStream } from 'eventsource-parser/stream';
 import express from 'express';
 import fc from 'fast-check';
-import { eventStream } from 'sessionward';
+import { createRegistry, eventStream } from 'sessionward';
+import { dataOf, watchEvents } from '../support/events.js';
 import { serve } from '../support/serve.js';
 
 async function setUp(options = {}) {
@@ -18,24 +18,7 @@ async function setUp(options = {}) {
   });
   const url = await serve(app);
 
-  async function watch(lastEventId, path = '/') {
-    const headers = lastEventId === undefined ? {} : { 'Last-Event-ID': lastEventId };
-    const response = await fetch(url + path, { headers });
-    const reader = response.body
-      ?.pipeThrough(new TextDecoderStream())
-      .pipeThrough(new EventSourceParserStream())
-      .getReader();
-    async function take(count = Infinity) {
-      const events = [];
-      while (events.length < count) {
-        const { value, done } = await reader.read();
-        if (done) break;
-        events.push({ ...value, data: JSON.parse(value.data) });
-      }
-      return events;
-    }
-    return { response, take, leave: () => reader.cancel() };
-  }
+  const watch = (lastEventId, path = '/') => watchEvents(url + path, lastEventId);
 
   /** A viewer that reads nothing until it is resumed. */
   async function stall() {
@@ -45,8 +28,6 @@ async function setUp(options = {}) {
   }
   return { stream, url, responses, watch, stall };
 }
-
-const dataOf = (events) => events.map(({ data }) => data);
 
 test('replays, then follows live through compression(), for several viewers', async () => {
   const { stream, watch } = await setUp();
@@ -164,4 +145,16 @@ test('refuses a viewer past maxViewers, and a HEAD request holds no place', asyn
   expect((await watch()).response.status).toBe(200);
   const refused = await fetch(url);
   expect([refused.status, (await refused.json()).code]).toEqual([503, 'too_many_viewers']);
+});
+
+test('events that are sent in one go all reach a viewer, though the log cannot hold them', async () => {
+  const { stream, watch } = await setUp({ maxBytes: 1 });
+  const viewer = await watch();
+  for (const line of [1, 2, 3]) stream.send('line', line);
+  stream.end(4);
+  expect(dataOf(await viewer.take())).toEqual([1, 2, 3, 4]);
+});
+
+test('a registry with no id is refused at start-up', () => {
+  expect(() => eventStream({ registry: createRegistry() })).toThrow('"registry" needs "id"');
 });

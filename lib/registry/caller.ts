@@ -91,8 +91,8 @@ export class Callers {
     if (!user && !isObject(auth) && credentialsOf(req).owner === ANONYMOUS) return;
     this.warnings.warn(
       'principal_not_found',
-      'A request has credentials but no user where sessionward looks, so it shares the budget of ' +
-        'its address. Mount authentication first, or pass createRegistry({ identify }).',
+      'A request has a token, key or cookie but no user where sessionward looks, so it shares the ' +
+        'budget of its address. Mount authentication first, or pass createRegistry({ identify }).',
       req,
     );
   }

@@ -24,7 +24,7 @@ const LOOKALIKE = /[cx]srf|forgery|verification|captcha|waf|idempoten|^(?:sec|pr
 const INCIDENTAL_COOKIE = new RegExp(
   `^(?:${[
     // Analytics
-    '_ga(?:_.*)?|_gid|_gat.*|_gac_.*|_gcl_.*|__utm.|_fb[pc]|_hj.*|_pk_.*|_cl[cs]k|_uet[sv]id|_ttp',
+    '_ga(?:_.*)?|_gid|_gat(?:_.*)?|_gac_.*|_gcl_.*|__utm.|_fb[pc]|_hj.*|_pk_.*|_cl[cs]k|_uet[sv]id|_ttp',
     'ajs_(?:anonymous|user|group)_id|amp_[\\da-f]{6,10}|amp_mktg_.*|amplitude_id.*|mp_.*_mixpanel',
     'ph_.*_posthog|__hs(?:tc|sc|src)|hubspotutk|intercom-(?:id|session|device-id)-.*|_dd_s',
     // Consent

@@ -1,57 +1,99 @@
 // Usage: node --import tsx __tests__/e2e/redis/format/write-fixture.ts
-// Run it only for a format version that is not released yet. A released fixture never changes.
+// It writes the fixtures of the checkout's own format. For a released format, copy this folder into
+// a checkout of that release, and run it there.
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from '../../../support/redis-clients.js';
-import { startRedis } from '../../../support/redis-server.js';
-import { dump, serveOn } from './dump.js';
+import { startCluster, startRedis } from '../../../support/redis-server.js';
+import { serveOn, USERS } from './app.js';
+import { dump } from './dump.js';
 
-const accept = 'application/json, text/event-stream';
-
-async function openSession({ post }) {
-  const clientInfo = { name: 'old client', version: '1' };
-  const params = { protocolVersion: '2025-11-25', capabilities: {}, clientInfo };
-  const initialize = { jsonrpc: '2.0', id: 0, method: 'initialize', params };
-  const opened = await post('/mcp', initialize, { accept, 'x-session-id': 's' });
-  const headers = { accept, 'mcp-session-id': opened.headers['mcp-session-id'] };
-  await post('/mcp', { jsonrpc: '2.0', method: 'notifications/initialized' }, headers);
-  await post(
-    '/mcp',
-    { jsonrpc: '2.0', id: 1, method: 'logging/setLevel', params: { level: 'error' } },
-    headers,
-  );
-  return headers['mcp-session-id'];
+async function writeKeys(app) {
+  for (const user of Object.values(USERS)) await app.as(user).prompt('key', { text: 'héllo' });
+  const ann = app.as(USERS.ann);
+  await ann.prompt('streamed', { answer: 'streamed' });
+  await ann.prompt('huge', { answer: 'huge' });
+  await ann.prompt('upload', 'a file').type('application/octet-stream');
+  await app.run({ principal: 'ann', session: 's' }, 'run', { n: 1 }, () => new Map([['a', 1]]));
+  for (const answer of ['begun', 'never']) ann.prompt(answer, { answer }).catch(() => {});
 }
 
-async function useEachPart(app) {
-  await app.prompt('key', { text: 'héllo' });
-  const byApiKey = { 'x-test-login': '', 'x-api-key': 'not a secret', 'idempotency-key': 'key' };
-  await app.post('/sessions/s/input', {}, byApiKey);
+async function spendBudgets(app) {
+  const ann = app.as(USERS.ann);
+  for (const agent of ['agent', 'agent', 'sibling']) await ann.search(agent);
+  for (const user of [USERS.ann, USERS.ann, USERS.tenant, USERS.apiKey]) {
+    await app.as(user).post('/daily');
+  }
+  await ann.post('/work', {}, { 'x-worker': 'w' });
+}
 
-  for (const agent of ['agent', 'agent', 'sibling']) await app.search(agent);
+async function workGates(app) {
+  for (const user of [USERS.ann, USERS.tenant, USERS.userId, USERS.cookie]) {
+    const { hook } = app.as(user);
+    await hook('session-start', { harness: 'old harness', cwd: '/project' });
+    await hook('check', { tool: 'Edit', input: { file_path: '/project/a' } });
+    await hook('check', { tool: 'make_plan' });
+    await hook('post-tool', { tool: 'make_plan', outcome: 'success' });
+  }
+  await app.as(USERS.bob).post('/mark');
 
-  await app.hook('session-start', { harness: 'old harness', cwd: '/project' });
-  await app.hook('check', { tool: 'make_plan' });
-  await app.hook('post-tool', { tool: 'make_plan', outcome: 'success' });
-  await app.post('/mark', {}, { 'x-test-login': 'bob' });
+  const { hook } = app.as(USERS.ann);
+  const tests = { tool: 'Bash', input: { command: 'npm test' } };
+  await hook('check', { ...tests, agent_id: 'tested' });
+  await hook('post-tool', { ...tests, agent_id: 'tested', outcome: 'success' });
+  await hook('check', { ...tests, agent_id: 'testing' });
   const call = { hook_event_name: 'PreToolUse', tool_name: 'mcp__app__whoami', tool_input: {} };
-  await app.hook('claude', { ...call, agent_id: 'subagent', tool_use_id: 'call' });
-
-  const [open, deleted] = [await openSession(app), await openSession(app)];
-  await app.send('/mcp', { method: 'DELETE', headers: { 'mcp-session-id': deleted } });
-  return { open, deleted };
+  await hook('claude', { ...call, agent_id: 'subagent', tool_use_id: 'call' });
+  await hook('claude', { ...call, agent_id: 'other', tool_use_id: 'used' });
+  const read = { session_id: 'busy', hook_event_name: 'BeforeTool', tool_name: 'read_file' };
+  for (let calls = 0; calls < 5; calls += 1) await hook('gemini', { ...read, tool_input: {} });
 }
 
-async function main() {
-  const server = await startRedis();
+async function openSessions(app) {
+  const sessions = {};
+  for (const name of ['ann', 'tenant', 'userId', 'cookie', 'staging']) {
+    sessions[name] = await app.as(USERS[name]).open('/mcp');
+  }
+  const [ann, nobody] = [app.as(USERS.ann), app.as(USERS.nobody)];
+  await ann.rpc(sessions.ann, 'logging/setLevel', { level: 'error' });
+  await ann.rpc(sessions.ann, 'resources/subscribe', { uri: 'notes://today' });
+  await ann.call(sessions.ann, 'whoami', { _meta: { 'claudecode/toolUseId': 'used' } });
+  await ann.delete((sessions.deleted = await ann.open('/mcp')));
+  sessions.ended = await ann.open('/mcp', 'ended');
+  await app.registry.endSession({ principal: 'ann', session: 'ended' });
+
+  await ann.open('/red/reusable');
+  sessions.unbuilt = await ann.open('/red/reusable');
+
+  const pair = (session, token) =>
+    nobody.call(session, 'connect_session', { arguments: { token } });
+  await pair((sessions.paired = await nobody.open('/pairing')), 'pat');
+  await nobody.rpc(sessions.paired, 'resources/subscribe', { uri: 'notes://pat' });
+  sessions.guessed = await nobody.open('/pairing');
+  for (let guesses = 0; guesses < 5; guesses += 1) await pair(sessions.guessed, 'wrong');
+  return sessions;
+}
+
+async function writeFixture(start, suffix) {
+  const server = await start();
   const { client, disconnect } = await connect('ioredis', server);
   const app = await serveOn(client, 'old release');
   try {
-    const mcpSessions = await useEachPart(app);
+    await spendBudgets(app);
+    await workGates(app);
+    const mcpSessions = await openSessions(app);
+    await writeKeys(app);
+    // For the two writes that never end, and for whatever the store writes behind.
+    await sleep(1500);
     const { dumpedAt, keys } = await dump(client);
     const [, version] = /:v(\d+):/.exec(keys[0].key);
-    const json = JSON.stringify({ mcpSessions, dumpedAt, keys }, null, 2);
-    writeFileSync(join(__dirname, `fixtures/version-${version}.json`), `${json}\n`);
+    const lines = keys.map((key) => JSON.stringify(key)).join(',\n');
+    const json = JSON.stringify({ mcpSessions, dumpedAt, keys: [] }).replace(
+      '[]',
+      () => `[\n${lines}\n]`,
+    );
+    writeFileSync(join(__dirname, `fixtures/version-${version}${suffix}.json`), `${json}\n`);
   } finally {
     await app.close();
     disconnect();
@@ -59,4 +101,4 @@ async function main() {
   }
 }
 
-void main();
+void writeFixture(startRedis, '').then(() => writeFixture(startCluster, '-cluster'));
