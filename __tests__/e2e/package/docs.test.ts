@@ -1,6 +1,7 @@
 import { existsSync, readdirSync, symlinkSync, writeFileSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
-import { expect, test } from '@jest/globals';
+import { describe, expect, test } from '@jest/globals';
+import { EVENT_CODES, REFUSAL_STATUSES, WARNING_CODES } from '../../../lib/codes.js';
 import { readText, snippetsOf } from '../../support/markdown.js';
 import { root, run, scratchFolder } from '../../support/package.js';
 
@@ -50,19 +51,36 @@ test('the README lists every page', () => {
   expect(filesIn('docs', '.md').filter((page) => !readme.includes(`(${page})`))).toEqual([]);
 });
 
-test('the docs list every code in the source, and no other', () => {
-  const source = filesIn('lib', '.ts').map(readText).join('\n');
-  const tables = pages.map(
+describe('codes', () => {
+  const codes = [...Object.keys(REFUSAL_STATUSES), ...EVENT_CODES, ...WARNING_CODES];
+  const sections = pages.map(
     (page) =>
       readText(page)
         .split(/^## Codes$/m)[1]
-        ?.split(/^## /m)[0],
+        ?.split(/^## /m)[0] ?? '',
   );
-  const listed = [...tables.join('\n').matchAll(/^\| `(\w+)`/gm)].map(([, code]) => code);
-  const used = [...source.matchAll(/(?:\bcode(?::| =) |[wW]arn\w*\(\s*)'([a-z]+_[a-z_]+)'/g)];
+  // A row's first cell holds one code or several, and its second says what they are.
+  const rows = [...sections.join('\n').matchAll(/^\| (`\w+`[^|]*)\|([^|]*)/gm)].flatMap(
+    ([, names, kind]) => names.match(/\w+/g).map((code) => ({ code, kind })),
+  );
 
-  expect(used.map(([, code]) => code).filter((code) => !listed.includes(code))).toEqual([]);
-  expect(listed.filter((code) => !new RegExp(`\\b${code}\\b`).test(source))).toEqual([]);
+  test('the docs list every one, and no other', () => {
+    expect([...new Set(rows.map(({ code }) => code))].sort()).toEqual(codes.toSorted());
+  });
+
+  test('each status in the docs is the one that is sent', () => {
+    const wrong = rows.filter(({ code, kind }) => {
+      const [status] = /\b[45]\d\d\b/.exec(kind) ?? [];
+      return status !== undefined && Number(status) !== REFUSAL_STATUSES[code];
+    });
+    expect(wrong).toEqual([]);
+  });
+
+  test('every one is used in the source', () => {
+    const files = filesIn('lib', '.ts').filter((file) => basename(file) !== 'codes.ts');
+    const source = files.map(readText).join('\n');
+    expect(codes.filter((code) => !new RegExp(`'${code}'|\\b${code}:`).test(source))).toEqual([]);
+  });
 });
 
 function anchorsOf(page) {
