@@ -1,5 +1,41 @@
-import express, { type Request, type Response } from 'express';
+import { getHeapStatistics } from 'node:v8';
+import zlib from 'node:zlib';
+import type { Request, Response } from 'express';
 import { Refusal } from '../refusal.js';
+import { Quota } from '../registry/quota.js';
+
+const MIB = 2 ** 20;
+/** A body that weighs less takes no room, so large ones never crowd out the ordinary. */
+const LIGHT = 128 * 1024;
+/** A sender that holds room loses it unless it sends another `LIGHT` bytes within this time. */
+const STALL_MS = 15_000;
+const START_BYTES = 16 * 1024;
+/** The most that one parsed body may weigh, unless its limit in bytes calls for more. */
+const MAX_WEIGHT = 40 * MIB;
+
+const heapShare = getHeapStatistics().heap_size_limit / 8;
+const TOTAL_ROOM = Math.floor(Math.max(2 * MAX_WEIGHT, Math.min(heapShare, 512 * MIB)));
+const OWNER_ROOM = Math.floor(Math.max(MAX_WEIGHT, TOTAL_ROOM / 4));
+/** One for the process, since all its routers share one heap. */
+const rooms = new Quota({ each: OWNER_ROOM, total: TOTAL_ROOM });
+
+type Inflate = (bytes: Buffer, options: { maxOutputLength: number }) => Buffer;
+
+/** These run one at a time, so that no crowd holds a decompressor's window each. */
+const INFLATERS = new Map<string, Inflate | undefined>([
+  ['identity', (bytes) => bytes],
+  ['gzip', zlib.gunzipSync],
+  ['deflate', zlib.inflateSync],
+  ['br', zlib.brotliDecompressSync],
+  ['zstd', (zlib as { zstdDecompressSync?: Inflate }).zstdDecompressSync],
+]);
+const utf8 = new TextDecoder();
+
+const NO_ROOM = new Refusal(
+  'too_many_bodies',
+  'The server holds too many large bodies at once. Try again shortly.',
+  { retryAfterMs: 1000 },
+);
 
 export interface JsonBody {
   value: unknown;
@@ -7,40 +43,204 @@ export interface JsonBody {
   parsedByApp: boolean;
 }
 
+type Unread = Refusal<'malformed_body' | 'body_too_large' | 'too_many_bodies'>;
+
 /** `owner` is whose budget the request is. Never rejects. */
 export type JsonBodyReader = (
   req: Request,
   res: Response,
   owner: string,
-) => Promise<JsonBody | Refusal<'malformed_body' | 'body_too_large' | 'too_many_bodies'>>;
+) => Promise<JsonBody | Unread>;
 
 /** Reads a JSON body of any content type, charset and encoding, parsed already or not. */
 export function jsonBodyReader(maxBytes: number): JsonBodyReader {
-  const readText = express.text({ type: () => true, limit: maxBytes });
+  const maxWeight = Math.max(MAX_WEIGHT, 2.5 * maxBytes);
 
-  return async (req, res) => {
-    if (req.readableEnded) return parse(req, true);
-    const error = await new Promise((resolve) => readText(req, res, resolve));
-    if (!error) return parse(req, false);
-    const { status, message } = error as { status?: number; message: string };
-    return status === 413
-      ? new Refusal('body_too_large', `The body is larger than ${maxBytes} bytes.`)
-      : new Refusal('malformed_body', `The body could not be read: ${message}.`);
+  return async (req, res, owner) => {
+    const room = new Room(req, res, owner);
+    const parsedByApp = req.readableEnded;
+    const body: unknown = parsedByApp ? req.body : await receive(req, maxBytes, room);
+    if (body instanceof Refusal) return body as Unread;
+    if (typeof body === 'object' && !Buffer.isBuffer(body)) return { value: body, parsedByApp };
+
+    const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
+    const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
+    if (text instanceof Refusal) return text as Unread;
+    if (typeof text !== 'string' || text === '') return malformed('is empty');
+
+    const weight = weigh(text, maxWeight);
+    if (weight > maxWeight) return new Refusal('body_too_large', 'The body has too many values.');
+    if (!room.growTo(weight)) {
+      starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
+      return NO_ROOM;
+    }
+    try {
+      const value: unknown = JSON.parse(text);
+      if (!parsedByApp) req.body = value;
+      return { value, parsedByApp };
+    } catch {
+      // The parser's own message quotes the body.
+      return malformed('is not valid JSON');
+    }
   };
 }
 
-function parse(req: Request, parsedByApp: boolean): JsonBody | Refusal<'malformed_body'> {
-  const body: unknown = Buffer.isBuffer(req.body) ? new TextDecoder().decode(req.body) : req.body;
-  if (parsedByApp && typeof body === 'object') return { value: body, parsedByApp };
-  if (typeof body !== 'string' || body === '') {
-    return new Refusal('malformed_body', 'The body is empty.');
+const starts = new WeakMap<Request, Buffer>();
+
+/** The first kilobytes of a body that is refused, or that will not be read. Discards the rest. */
+export async function startOfBody(req: Request): Promise<string> {
+  if (!req.readableEnded && !starts.has(req)) await receive(req, START_BYTES);
+  return utf8.decode(starts.get(req));
+}
+
+/** What one body takes of its owner's room, until the response is over. */
+class Room {
+  #size = 0;
+  #giveBack: (() => void)[] | undefined;
+
+  constructor(
+    private readonly req: Request,
+    private readonly res: Response,
+    private readonly owner: string,
+  ) {}
+
+  growTo(weight: number): boolean {
+    // A body that the app's own limit lets past an owner's room takes all of it.
+    const size = Math.min(weight, OWNER_ROOM);
+    if (size <= Math.max(LIGHT, this.#size)) return true;
+    const { req, res } = this;
+    // A response that is over would never give the room back.
+    if (res.writableEnded || req.socket.destroyed) return false;
+    const giveBack = rooms.take(this.owner, size - this.#size);
+    if (!giveBack) return false;
+    if (!this.#giveBack) {
+      this.#giveBack = [];
+      res.once('close', () => this.release()).once('finish', () => this.release());
+      // A pipelined response that still waits for the socket is not told when that closes.
+      if (!res.socket) req.socket.once('close', () => this.release());
+    }
+    this.#giveBack.push(giveBack);
+    this.#size = size;
+    return true;
   }
+
+  release(): void {
+    for (const giveBack of this.#giveBack?.splice(0) ?? []) giveBack();
+    this.#size = 0;
+  }
+}
+
+/**
+ * Takes room for what has arrived, and not for what is promised. A refused body is read off to its
+ * end, since a client that is still sending may never see an earlier answer.
+ */
+function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | Unread> {
+  return new Promise((resolve) => {
+    let chunks: Buffer[] = [];
+    let length = 0;
+    let progress = 0;
+    let stall: NodeJS.Timeout | undefined;
+    let refusal: Unread | undefined;
+
+    function refuse(why: Unread): void {
+      refusal = why;
+      starts.set(req, Buffer.concat(chunks, Math.min(length, START_BYTES)));
+      chunks = [];
+      room?.release();
+    }
+
+    function onData(chunk: Buffer | string): void {
+      if (refusal) return;
+      chunks.push(typeof chunk === 'string' ? Buffer.from(chunk) : chunk);
+      length += chunks.at(-1)!.length;
+      if (length > maxBytes) return refuse(tooLarge(maxBytes));
+      // A sender chooses how small its chunks are, and each is an object.
+      if (room?.growTo(length + 256 * chunks.length) === false) return refuse(NO_ROOM);
+      if (length - progress < LIGHT) return;
+      progress = length;
+      stall = stall?.refresh() ?? setTimeout(() => finish('arrives too slowly'), STALL_MS).unref();
+    }
+
+    function finish(fault?: string): void {
+      clearTimeout(stall);
+      req.off('data', onData).off('close', onClose);
+      if (fault && !refusal) refuse(malformed(fault));
+      const body = refusal ?? (chunks.length === 1 ? chunks[0]! : Buffer.concat(chunks));
+      if (!room && !refusal) starts.set(req, body as Buffer);
+      chunks = [];
+      resolve(body);
+    }
+
+    const onClose = () => finish('was cut short');
+    if (req.destroyed) return onClose();
+    req.on('data', onData).on('end', finish).on('close', onClose).resume();
+  });
+}
+
+function inflate(bytes: Buffer, { headers }: Request, maxBytes: number): Buffer | Unread {
+  const inflater = INFLATERS.get(headers['content-encoding']?.toLowerCase() || 'identity');
+  if (!inflater) return malformed('has an unsupported Content-Encoding');
   try {
-    const value: unknown = JSON.parse(body);
-    if (!parsedByApp) req.body = value;
-    return { value, parsedByApp };
-  } catch {
-    // The parser's own message quotes the body.
-    return new Refusal('malformed_body', 'The body is not valid JSON.');
+    return inflater(bytes, { maxOutputLength: maxBytes });
+  } catch (error) {
+    const overflows = (error as { code?: string }).code === 'ERR_BUFFER_TOO_LARGE';
+    return overflows ? tooLarge(maxBytes) : malformed('does not fit its Content-Encoding');
   }
+}
+
+function decode(bytes: Buffer, { headers }: Request): string | Unread {
+  const charset = /;\s*charset="?([^";\s]+)/i.exec(headers['content-type'] ?? '')?.[1];
+  if (charset === undefined || /^utf-?8$/i.test(charset)) return utf8.decode(bytes);
+  const bigEndian = /^utf-?16$/i.test(charset) && (bytes[0] === 0xfe || bytes[0] === 0);
+  try {
+    return new TextDecoder(bigEndian ? 'utf-16be' : charset).decode(bytes);
+  } catch {
+    return malformed('has an unsupported charset');
+  }
+}
+
+/**
+ * About how many bytes of heap V8 needs for this JSON once it is parsed, which for `[{},{},…]` is
+ * twenty times its length. It stops counting past `limit`.
+ */
+function weigh(json: string, limit: number): number {
+  let weight = 0;
+  let opening = 0;
+  let indexed = false;
+  for (let at = 0; at < json.length && weight <= limit; at++) {
+    const character = json[at];
+    if (character === '"') {
+      opening = at;
+      at = endOfString(json, at);
+      weight += 2 * (at - opening);
+    } else if (character === ',') weight += 16;
+    else if (character === '{' || character === '[') {
+      weight += 64;
+      indexed = false;
+    } else if (character === ':') {
+      // An object with a key such as "30" gets an array that is as long.
+      const first = json[opening + 1]!;
+      const isIndex = (first >= '0' && first <= '9') || first === '\\';
+      weight += isIndex && !indexed ? 320 : 40;
+      indexed ||= isIndex;
+    } else if (character === '}') indexed = false;
+  }
+  return weight;
+}
+
+function endOfString(json: string, opening: number): number {
+  for (let at = json.indexOf('"', opening + 1); at > 0; at = json.indexOf('"', at + 1)) {
+    let before = at - 1;
+    while (json[before] === '\\') before--;
+    if ((at - before) % 2 === 1) return at;
+  }
+  return json.length;
+}
+
+function malformed(fault: string): Unread {
+  return new Refusal('malformed_body', `The body ${fault}.`);
+}
+
+function tooLarge(maxBytes: number): Unread {
+  return new Refusal('body_too_large', `The body is larger than ${maxBytes} bytes.`);
 }
