@@ -1,4 +1,3 @@
-import { isPending } from '../awaitable.js';
 import { warn } from './warning.js';
 
 type Listener = (message: string) => unknown;
@@ -20,6 +19,14 @@ export class Listeners {
     };
   }
 
+  has(channel: string): boolean {
+    return this.#channels.has(channel);
+  }
+
+  channels(): Iterable<string> {
+    return this.#channels.keys();
+  }
+
   deliver(channel: string, message: string): void {
     if (this.#undelivered.push([channel, message]) > 1) return;
     for (const next of this.#undelivered) this.#deliverOne(...next);
@@ -33,7 +40,7 @@ export class Listeners {
       if (!subscribers.has(subscriber)) continue;
       try {
         const result = subscriber.listener(message);
-        if (isPending(result)) result.then(undefined, (error: unknown) => this.#report(error));
+        if (result) Promise.resolve(result).catch((error: unknown) => this.#report(error));
       } catch (error) {
         this.#report(error);
       }

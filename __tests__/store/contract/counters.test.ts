@@ -76,6 +76,28 @@ describeEachStore(({ open, now, pass }) => {
     expect(await charge(brief)).toMatchObject({ count: 1, ceilingCount: 1, overCeiling: false });
   });
 
+  test('a refund takes back just what its charge took', async () => {
+    const given = { limit: 1, ceiling: { key: 'all', limit: 2 } };
+    const refund = (tally, more) =>
+      store.counters.refund({ ...usual, ...given, ...more }, tally, now());
+    const served = await charge(given);
+    await refund(await charge(given));
+    await charge({ ...given, key: 'sibling' });
+    await refund(await charge(given));
+    expect(await charge(given)).toMatchObject({ count: 2, ceilingCount: 2, overCeiling: true });
+    await refund(served);
+    expect(await charge(given)).toMatchObject({ count: 1, ceilingCount: 2, overCeiling: false });
+  });
+
+  test('a refund never credits a later window', async () => {
+    const given = { ceiling: { key: 'all', limit: 9 } };
+    const earlier = await charge({ ...given, windowMs: 20 });
+    await pass(20);
+    await charge(given);
+    await store.counters.refund({ ...usual, ...given }, earlier, now());
+    expect(await charge(given)).toMatchObject({ count: 2, ceilingCount: 2 });
+  });
+
   test('no owner, session or key can pass for another', async () => {
     const charges = AWKWARD_TEXT.flatMap((text) => [
       { owner: text },

@@ -154,10 +154,39 @@ describeEachStore(({ open, now, pass }) => {
     expect(await keysOf(undefined, share)).toEqual([]);
   });
 
-  test('a session past its cap loses its earliest created record that is not pinned', async () => {
+  test('dropSession with a tenant spares what was created under another', async () => {
+    await write('ours', { session: 's', tenant: 'ours' });
+    await write('anyones', { session: 's' });
+    await write('theirs', { session: 's', tenant: '\ud800\t' });
+    await write('theirs', { session: 's', tenant: 'ours' });
+    await other.dropSession(ALICE, 's', 'ours');
+    expect(await keysOf(ALICE)).toEqual(['theirs']);
+    await other.dropSession(ALICE, 's');
+    expect(await keysOf(ALICE)).toEqual([]);
+  });
+
+  test('dropSession follows a record that was extended, and not a later one of its name', async () => {
+    await write('extended', { session: 's', ttlMs: 500 });
+    await write('extended', {});
+    await write('reused', { session: 's' });
+    await records.delete(ALICE, 'reused', now());
+    await write('reused', { session: 't' });
+    await pass(500);
+    await other.dropSession(ALICE, 's');
+    expect(await keysOf(ALICE)).toEqual(['reused']);
+  });
+
+  test('bytes that look like a field do not meet a condition', async () => {
+    await write('k', { set: { body: Buffer.from('\n\n"token"\t1\n'), more: Buffer.from('b') } });
+    expect((await write('k', { when: { field: 'token', is: 1 } })).outcome).toBe('unmet');
+    const { fields } = await write('k', { remove: ['body'], set: { last: Buffer.from('c') } });
+    expect(fields).toEqual({ more: Buffer.from('b'), last: Buffer.from('c') });
+  });
+
+  test('a session past its cap loses its oldest record that is not pinned', async () => {
     const capped = { session: 's', maxPerSession: 3 };
     await write('a', { ...capped, pinned: true });
-    for (const key of ['b', 'c', 'b', 'd']) await write(key, capped);
+    for (const key of ['b', 'b', 'c', 'd']) await write(key, capped);
     expect(await keysOf(ALICE)).toEqual(['a', 'c', 'd']);
   });
 

@@ -9,7 +9,7 @@ import { describeRedis, startCluster, until, useRedis } from '../../support/redi
 export function describeEachStore(declareTests) {
   describe('memory', () => {
     let now = 1000;
-    const open = () => Array(2).fill(memoryStore());
+    const open = (sizes) => Array(2).fill(memoryStore(sizes));
     declareTests({ open, now: () => now, pass: (ms) => (now += ms) });
   });
 
@@ -41,7 +41,7 @@ export function describeEachStore(declareTests) {
 
 function onRedis(redis, options) {
   return {
-    open: () => Promise.all([redis.store(options), redis.store(options)]),
+    open: (sizes) => Promise.all([0, 1].map(() => redis.store({ ...options, ...sizes }))),
     // Far from Redis's own clock, which must not matter.
     now: () => 1000,
     async pass(ms) {

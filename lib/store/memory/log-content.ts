@@ -1,7 +1,9 @@
 import { PAGE_BYTES } from '../contract.js';
 
 /** What an event costs on the heap beyond its text, so that tiny events cannot outgrow a bound. */
-const BYTES_PER_EVENT = 64;
+export const BYTES_PER_EVENT = 64;
+/** Events sent in one go may pass `maxBytes` by this much, until their readers have had a turn. */
+export const MAX_BURST_BYTES = 16 * 2 ** 20;
 const FIRST_BLOCK_BYTES = 512;
 
 /** What one log holds in this process. Cursors are as `LogPage` describes them. */
@@ -83,9 +85,9 @@ export class Events implements LogContent {
     return { chunks, next };
   }
 
-  /** Drops the oldest until the rest fit. The newest always stays. */
-  trim(maxBytes: number): void {
-    for (; this.size > maxBytes && this.first < this.last - 1; this.first += 1) {
+  /** Drops the oldest until the rest fit. The newest always stays, as does all from `upTo` on. */
+  trim(maxBytes: number, upTo = Infinity): void {
+    for (; this.size > maxBytes && this.first < Math.min(upTo, this.last - 1); this.first += 1) {
       this.size -= this.#events.get(this.first)!.length + BYTES_PER_EVENT;
       this.#events.delete(this.first);
     }

@@ -2,25 +2,33 @@ import { randomBytes } from 'node:crypto';
 import type { Log, LogPage, Logs, LogTerms, LogWriter, Usage } from '../contract.js';
 import { reaches } from '../owner.js';
 import { Entry } from './holding.js';
-import { Bytes, Events, type LogContent } from './log-content.js';
+import { Bytes, Events, type LogContent, MAX_BURST_BYTES } from './log-content.js';
 import { Share } from './share.js';
 
 /** What a log costs on the heap, apart from its content. */
-const BYTES_PER_LOG = 800;
-/** Events sent in one go may pass `maxBytes` by this much, until their readers have had a turn. */
-const MAX_BURST_BYTES = 16 * 2 ** 20;
+export const BYTES_PER_LOG = 800;
+
+/** A log in this process that a remote store is writing behind. */
+export interface LogCopy extends Pick<LogWriter, 'broken' | 'append' | 'end' | 'abort'> {
+  readonly epoch: string;
+  read(after: number): LogPage;
+  /** Events from this cursor on have not been stored yet, and are trimmed only as a last resort. */
+  keepFrom(cursor: number): void;
+  drop(): void;
+}
 
 interface StoredLog {
   readonly id: string;
   readonly owner: string;
   readonly epoch: string;
-  readonly terms: LogTerms;
+  terms: LogTerms;
   readonly now: () => number;
   state: LogPage['state'];
   content: LogContent;
   /** Undefined while it is outside the budget: an open call's stream that has been trimmed. */
   entry: BudgetEntry | undefined;
   trimming: boolean;
+  keptFrom: number;
 }
 
 class BudgetEntry extends Entry {
@@ -39,6 +47,8 @@ class BudgetEntry extends Entry {
 export class MemoryLogs implements Logs {
   readonly #logs = new Map<string, StoredLog>();
   readonly #watchers = new Map<string, Set<() => void>>();
+  /** Open logs that eviction has trimmed, and which are outside the budget until they grow. */
+  readonly #trimmed = new Set<StoredLog>();
   readonly #budget: Share<BudgetEntry>;
 
   constructor(private readonly maxBytes: number) {
@@ -46,13 +56,33 @@ export class MemoryLogs implements Logs {
   }
 
   at(owner: string, key: string, now: () => number): Log {
-    const id = `${owner.length}:${owner}${key}`;
+    const id = idOf(owner, key);
     return {
       open: (terms) => this.#writerOf(() => this.#findOrCreate(id, owner, terms, now), terms),
-      read: async (after) => pageOf(this.#find(id, now()), after),
+      read: async (after) => {
+        const log = this.#find(id, now());
+        return log && pageOf(log, after);
+      },
       watch: (wake) => this.#watch(id, wake),
       delete: async () => this.#drop(this.#logs.get(id)),
     };
+  }
+
+  openCopy(owner: string, key: string, terms: LogTerms, now: () => number): LogCopy {
+    const log = this.#findOrCreate(idOf(owner, key), owner, terms, now);
+    log.keptFrom = 0;
+    return Object.assign(
+      this.#writerOf(() => log, terms),
+      {
+        epoch: log.epoch,
+        read: (after: number) => pageOf(log, after),
+        keepFrom: (cursor: number) => {
+          log.keptFrom = cursor;
+          if (log.content instanceof Events) this.#trim(log, log.content);
+        },
+        drop: () => this.#drop(log),
+      },
+    );
   }
 
   async usage(now: number): Promise<Usage> {
@@ -63,9 +93,16 @@ export class MemoryLogs implements Logs {
   }
 
   dropSession(owner: string, session: string, tenant: string | undefined): void {
-    for (const { log } of this.#budget.holdingOf(owner) ?? []) {
+    const weighed = Array.from(this.#budget.holdingOf(owner) ?? [], ({ log }) => log);
+    for (const log of [...weighed, ...this.#trimmed]) {
+      if (log.owner !== owner) continue;
       if (log.terms.session === session && reaches(tenant, log.terms.tenant)) this.#drop(log);
     }
+  }
+
+  /** No log can hold more than the whole budget. */
+  limitOf(terms: LogTerms): number {
+    return Math.min(terms.maxBytes, this.maxBytes - BYTES_PER_LOG);
   }
 
   clear(): void {
@@ -94,7 +131,10 @@ export class MemoryLogs implements Logs {
 
   #findOrCreate(id: string, owner: string, terms: LogTerms, now: () => number): StoredLog {
     const found = this.#find(id, now());
-    if (found) return found;
+    if (found) {
+      found.terms = { ...found.terms, maxBytes: terms.maxBytes, ttlMs: terms.ttlMs };
+      return found;
+    }
     const log: StoredLog = {
       id,
       owner,
@@ -105,6 +145,7 @@ export class MemoryLogs implements Logs {
       content: terms.kind === 'bytes' ? new Bytes() : new Events(),
       entry: undefined,
       trimming: false,
+      keptFrom: Infinity,
     };
     this.#logs.set(id, log);
     this.#weigh(log);
@@ -114,25 +155,26 @@ export class MemoryLogs implements Logs {
   #append(log: StoredLog, chunk: string | Uint8Array): void {
     if (log.state !== 'open') return;
     const { content, terms } = log;
-    const maxBytes = Math.min(terms.maxBytes, this.maxBytes - BYTES_PER_LOG);
-    if (terms.kind === 'bytes' && content.last + Buffer.byteLength(chunk) > maxBytes) {
+    if (terms.kind === 'bytes' && content.last + Buffer.byteLength(chunk) > this.limitOf(terms)) {
       return this.#finish(log, 'broken');
     }
     const sizeBefore = content.size;
     content.append(chunk);
-    if (content instanceof Events) this.#trim(log, content, maxBytes);
+    if (content instanceof Events) this.#trim(log, content);
     if (content instanceof Events || content.size > sizeBefore) this.#weigh(log);
     this.#wake(log.id);
   }
 
-  #trim(log: StoredLog, events: Events, maxBytes: number): void {
+  #trim(log: StoredLog, events: Events): void {
+    const maxBytes = this.limitOf(log.terms);
     const watched = this.#watchers.has(log.id);
-    events.trim(watched ? maxBytes + MAX_BURST_BYTES : maxBytes);
+    events.trim(maxBytes + MAX_BURST_BYTES);
+    if (!watched) events.trim(maxBytes, log.keptFrom);
     if (!watched || log.trimming || events.size <= maxBytes) return;
     log.trimming = true;
     setImmediate(() => {
       log.trimming = false;
-      events.trim(maxBytes);
+      events.trim(maxBytes, log.keptFrom);
       if (log.entry) this.#weigh(log);
       this.#wake(log.id);
     });
@@ -152,6 +194,7 @@ export class MemoryLogs implements Logs {
     const now = log.now();
     const expires = state !== 'open' || terms.kind === 'shared';
     const weight = BYTES_PER_LOG + content.size;
+    this.#trimmed.delete(log);
     log.entry = new BudgetEntry(log, weight, expires ? now + terms.ttlMs : Infinity);
     if (entry) this.#budget.replace(entry, log.entry, now);
     else this.#budget.add(owner, log.entry, now);
@@ -160,8 +203,9 @@ export class MemoryLogs implements Logs {
   #evict(log: StoredLog): void {
     log.entry = undefined;
     const { state, terms, content } = log;
-    if (state === 'open' && terms.kind === 'events') (content as Events).trim(0);
-    else this.#drop(log);
+    if (state !== 'open' || terms.kind !== 'events') return this.#drop(log);
+    (content as Events).trim(0);
+    this.#trimmed.add(log);
   }
 
   #drop(log: StoredLog | undefined): void {
@@ -170,7 +214,8 @@ export class MemoryLogs implements Logs {
     if (log.entry) return this.#budget.remove(log.entry);
     // Its writer may be held for long after this, and must not keep the content alive.
     log.content = new Bytes();
-    this.#logs.delete(log.id);
+    this.#trimmed.delete(log);
+    if (this.#logs.get(log.id) === log) this.#logs.delete(log.id);
     this.#wake(log.id);
   }
 
@@ -187,8 +232,11 @@ export class MemoryLogs implements Logs {
   }
 }
 
-function pageOf(log: StoredLog | undefined, after: number): LogPage | undefined {
-  if (!log) return undefined;
+function idOf(owner: string, key: string): string {
+  return `${owner.length}:${owner}${key}`;
+}
+
+function pageOf(log: StoredLog, after: number): LogPage {
   const { epoch, state, content } = log;
   const { first, last } = content;
   const { chunks, next } = content.read(Math.min(Math.max(after, first), last));

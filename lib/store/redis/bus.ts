@@ -1,29 +1,39 @@
+import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Subscription } from '../contract.js';
 import { Listeners } from '../listeners.js';
 import { warn } from '../warning.js';
 import type { Driver, Listening } from './client.js';
 import type { Link } from './link.js';
-import { script } from './script.js';
 
 const HEARTBEAT_MS = 2000;
 const RETRY_MS = 200;
 const CONNECT_TIMEOUT_MS = 10_000;
+const MAX_CHANNELS_PER_COMMAND = 1000;
 
-/** Only Redis sees the root as the client's own `keyPrefix` leaves it. */
-const CHANNEL = `root .. 'messages:' .. input`;
-const NAME_CHANNEL = script(`return ${CHANNEL}`);
-/** Sent whole, since a message resent after NOSCRIPT could fall behind a later one. */
-const PUBLISH = { source: script(`return call('PUBLISH', ${CHANNEL}, ARGV[3])`).source };
+interface Connection {
+  readonly listening: Listening;
+  /** What the name of each channel starts with in Redis. */
+  readonly prefix: string;
+  readonly subscribed: Set<string>;
+  /** Channels that may need subscribing or unsubscribing. */
+  readonly changed: Set<string>;
+  updating: boolean;
+}
 
-/** Carries all the store's channels over one Redis channel, and one connection of our own. */
+/** Messages between instances. Each channel is one in Redis, heard over a connection of our own. */
 export class Bus {
   readonly #link: Link;
   readonly #driver: Driver;
   readonly #listeners = new Listeners();
   readonly #closing = new AbortController();
-  #firstAttempt: Promise<void> | undefined;
-  #connection: Listening | undefined;
+  readonly #heartbeat = `heartbeat:${randomUUID()}`;
+  #connection: Connection | undefined;
+  /** Settles the `ready` of the subscriptions that Redis has yet to confirm. */
+  #unconfirmed: { ready: Promise<void>; settle: () => void } | undefined;
+  #outbox: { channels: string[]; messages: string[]; sent: Promise<unknown> } | undefined;
+  #sending: Promise<unknown> = Promise.resolve();
+  #started = false;
   #heard = false;
   #warned = false;
 
@@ -32,17 +42,40 @@ export class Bus {
     this.#driver = driver;
   }
 
+  /** One command is under way at a time, so that none that is sent again falls behind a later one. */
   async publish(channel: string, message: string): Promise<void> {
-    await this.#send(JSON.stringify([channel, message]));
+    if (!this.#outbox) {
+      const link = this.#link;
+      const channels: string[] = [];
+      const messages: string[] = [];
+      const sent = this.#sending.then(() => {
+        this.#outbox = undefined;
+        return link.run(link.shards[0]!, 'publish', [], [channels], messages);
+      });
+      this.#outbox = { channels, messages, sent };
+      this.#sending = sent.catch(() => {});
+    }
+    this.#outbox.channels.push(channel);
+    // As JSON, which unlike UTF-8 keeps a lone surrogate.
+    this.#outbox.messages.push(JSON.stringify(message));
+    await this.#outbox.sent;
   }
 
   subscribe(channel: string, listener: (message: string) => void): Subscription {
-    this.#firstAttempt ??= new Promise((settle) => {
-      setTimeout(settle, this.#link.timeoutMs).unref();
-      // Rejects only when it is closed.
-      this.#stayConnected(settle).catch(() => settle());
-    });
-    return { ready: this.#firstAttempt, cancel: this.#listeners.add(channel, listener) };
+    if (this.#closing.signal.aborted) return { ready: Promise.resolve(), cancel() {} };
+    const remove = this.#listeners.add(channel, listener);
+    const ready = this.#nextConfirmation();
+    this.#reconsider(channel);
+    // It rejects only when it is closed.
+    if (!this.#started) this.#stayConnected().catch(() => {});
+    this.#started = true;
+    return {
+      ready,
+      cancel: () => {
+        remove();
+        this.#reconsider(channel);
+      },
+    };
   }
 
   close(): void {
@@ -50,63 +83,116 @@ export class Bus {
     this.#disconnect();
   }
 
+  #nextConfirmation(): Promise<void> {
+    if (this.#unconfirmed) return this.#unconfirmed.ready;
+    let settle = () => {};
+    const ready = new Promise<void>((resolve) => {
+      const timer = setTimeout(resolve, this.#link.timeoutMs).unref();
+      settle = () => resolve(clearTimeout(timer));
+    });
+    this.#unconfirmed = { ready, settle };
+    return ready;
+  }
+
+  #reconsider(channel: string): void {
+    const connection = this.#connection;
+    if (!connection) return;
+    connection.changed.add(channel);
+    if (connection.updating) return;
+    connection.updating = true;
+    setImmediate(() => void this.#update(connection));
+  }
+
+  /** One command at a time: node-redis loses a subscription made while its end is under way. */
+  async #update(connection: Connection): Promise<void> {
+    const { listening, prefix, subscribed, changed } = connection;
+    const wanted = (channel: string) => channel === this.#heartbeat || this.#listeners.has(channel);
+    while (changed.size > 0 && this.#connection === connection) {
+      const confirming = this.#unconfirmed;
+      this.#unconfirmed = undefined;
+      const channels = [...changed];
+      changed.clear();
+      try {
+        while (channels.length > 0) {
+          const some = channels.splice(0, MAX_CHANNELS_PER_COMMAND);
+          const added = some.filter((each) => wanted(each) && !subscribed.has(each));
+          const ended = some.filter((each) => !wanted(each) && subscribed.delete(each));
+          if (added.length > 0) await listening.subscribe(added.map((each) => prefix + each));
+          for (const channel of added) subscribed.add(channel);
+          if (ended.length > 0) await listening.unsubscribe(ended.map((each) => prefix + each));
+        }
+      } catch (error) {
+        if (this.#connection === connection) this.#fail(error);
+      }
+      confirming?.settle();
+    }
+    connection.updating = false;
+  }
+
   /**
    * The clients resubscribe by themselves after most outages. Listening for a heartbeat covers the
    * rest: a client set not to reconnect, a silently dropped connection, a node that has left.
    */
-  async #stayConnected(onAttempt: () => void): Promise<never> {
+  async #stayConnected(): Promise<never> {
     for (;;) {
-      this.#closing.signal.throwIfAborted();
-      const connected = await this.#connect();
-      onAttempt();
-      if (connected) while (await this.#stillHears());
-      // Asking for the channel's name again is cheap, and opening another connection is not.
-      else await this.#pause(this.#connection ? HEARTBEAT_MS : RETRY_MS);
+      // Asking for the channels' prefix again is cheap, and opening another connection is not.
+      if (await this.#connect()) while (await this.#stillHears());
+      else await this.#pause(RETRY_MS);
       this.#disconnect();
     }
   }
 
   async #connect(): Promise<boolean> {
     const link = this.#link;
-    const naming = link.run<Buffer>(link.shards[0]!, NAME_CHANNEL, this.#driver.database);
-    const channel = await naming.catch(() => undefined);
-    if (!channel || this.#closing.signal.aborted) return false;
-    try {
-      this.#connection = this.#driver.listen(channel.toString(), (text) => this.#receive(text));
-      const subscribed = this.#connection.subscribed.then(() => true);
-      return await Promise.race([subscribed, this.#pause(CONNECT_TIMEOUT_MS).then(() => false)]);
-    } catch (error) {
-      if (!this.#warned && !this.#closing.signal.aborted) {
-        warn('subscribe_failed', `This instance cannot hear the others yet: ${String(error)}`);
-      }
-      this.#warned = true;
-      return false;
-    }
+    const named = await link.run<Buffer>(link.shards[0]!, 'channelPrefix', []).catch(() => {});
+    this.#closing.signal.throwIfAborted();
+    if (!named) return false;
+    const prefix = named.toString();
+    const connection: Connection = {
+      listening: this.#driver.listen((name, text) =>
+        this.#receive(name.slice(prefix.length), text),
+      ),
+      prefix,
+      subscribed: new Set(),
+      changed: new Set([this.#heartbeat, ...this.#listeners.channels()]),
+      updating: true,
+    };
+    this.#connection = connection;
+    await Promise.race([this.#update(connection), this.#pause(CONNECT_TIMEOUT_MS)]);
+    return true;
   }
 
-  /** Any instance's message will do, so a busy channel carries no heartbeats. */
+  /** Any message will do, so a busy instance sends itself no heartbeats. */
   async #stillHears(): Promise<boolean> {
     this.#heard = false;
     await this.#pause(HEARTBEAT_MS);
+    if (!this.#connection) return false;
     if (this.#heard) return true;
-    // With Redis itself away, silence says nothing about this connection.
-    if ((await this.#send('').catch(() => undefined)) === undefined) return true;
+    try {
+      await this.publish(this.#heartbeat, '');
+    } catch {
+      // With Redis itself away, silence says nothing about this connection.
+      return true;
+    }
     await this.#pause(Math.max(HEARTBEAT_MS, this.#link.timeoutMs));
     return this.#heard;
   }
 
-  /** Through one shard, and so one connection, which keeps messages in order. */
-  #send(text: string): Promise<unknown> {
-    return this.#link.run(this.#link.shards[0]!, PUBLISH, this.#driver.database, [text]);
-  }
-
-  #receive(text: string): void {
+  #receive(channel: string, text: string): void {
     this.#heard = true;
     try {
-      if (text) this.#listeners.deliver(...(JSON.parse(text) as [string, string]));
+      this.#listeners.deliver(channel, JSON.parse(text) as string);
     } catch {
       // Not a message of ours.
     }
+  }
+
+  #fail(error: unknown): void {
+    if (!this.#warned) {
+      warn('subscribe_failed', `This instance cannot hear the others yet: ${String(error)}`);
+    }
+    this.#warned = true;
+    this.#disconnect();
   }
 
   #pause(ms: number): Promise<void> {
@@ -114,7 +200,9 @@ export class Bus {
   }
 
   #disconnect(): void {
-    this.#connection?.close();
+    this.#connection?.listening.close();
     this.#connection = undefined;
+    this.#unconfirmed?.settle();
+    this.#unconfirmed = undefined;
   }
 }

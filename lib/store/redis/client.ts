@@ -12,12 +12,15 @@ export interface Driver {
   readonly database: number;
   evalSha(sha: string, keys: string[], args: Argument[]): Promise<unknown>;
   eval(source: string, keys: string[], args: Argument[]): Promise<unknown>;
+  /** The node of a Cluster that serves this slot, as far as the client knows. */
+  addressOf(slot: number): string | undefined;
   /** Opens a connection of our own. */
-  listen(channel: string, onMessage: (message: string) => void): Listening;
+  listen(onMessage: (channel: string, message: string) => void): Listening;
 }
 
 export interface Listening {
-  subscribed: Promise<unknown>;
+  subscribe(channels: string[]): Promise<unknown>;
+  unsubscribe(channels: string[]): Promise<unknown>;
   close(): void;
 }
 
@@ -28,13 +31,18 @@ type NodeRedisEval = (
 
 interface NodeRedis {
   masters?: unknown;
+  slots?: ({ master: { address: string } } | undefined)[];
   options?: { database?: number };
   isOpen: boolean;
   withTypeMapping(mapping: object): { evalSha: NodeRedisEval; eval: NodeRedisEval };
   duplicate(overrides: object): NodeRedis;
   on(event: 'error', listener: () => void): unknown;
   connect(): Promise<unknown>;
-  subscribe(channel: string, listener: (message: string) => void): Promise<unknown>;
+  subscribe(
+    channels: string[],
+    listener: (message: string, channel: string) => void,
+  ): Promise<unknown>;
+  unsubscribe(channels: string[]): Promise<unknown>;
   destroy(): unknown;
 }
 
@@ -43,11 +51,13 @@ type IoRedisEval = (script: string, keyCount: number, rest: Argument[]) => Promi
 interface IoRedis {
   isCluster: boolean;
   options: { db?: number };
+  slots?: (string[] | undefined)[];
   evalshaBuffer: IoRedisEval;
   evalBuffer: IoRedisEval;
   duplicate(...overrides: object[]): IoRedis;
   on(event: 'error' | 'message', listener: (channel: string, message: string) => void): unknown;
-  subscribe(channel: string): Promise<unknown>;
+  subscribe(...channels: string[]): Promise<unknown>;
+  unsubscribe(...channels: string[]): Promise<unknown>;
   disconnect(): void;
 }
 
@@ -72,11 +82,15 @@ function nodeRedisDriver(client: NodeRedis): Driver {
     database: client.options?.database ?? 0,
     evalSha: (sha, keys, args) => binary.evalSha(sha, { keys, arguments: args }),
     eval: (source, keys, args) => binary.eval(source, { keys, arguments: args }),
-    listen(channel, onMessage) {
+    addressOf: (slot) => client.slots?.[slot]?.master.address,
+    listen(onMessage) {
       const connection = client.duplicate({ clientSideCache: undefined });
       connection.on('error', leaveToHeartbeat);
+      const connected = connection.connect();
+      const listener = (message: string, channel: string) => onMessage(channel, message);
       return {
-        subscribed: connection.connect().then(() => connection.subscribe(channel, onMessage)),
+        subscribe: (channels) => connected.then(() => connection.subscribe(channels, listener)),
+        unsubscribe: (channels) => connection.unsubscribe(channels),
         close() {
           if (connection.isOpen) connection.destroy();
         },
@@ -91,12 +105,17 @@ function ioRedisDriver(client: IoRedis): Driver {
     database: client.options.db ?? 0,
     evalSha: (sha, keys, args) => client.evalshaBuffer(sha, keys.length, [...keys, ...args]),
     eval: (source, keys, args) => client.evalBuffer(source, keys.length, [...keys, ...args]),
-    listen(channel, onMessage) {
+    addressOf: (slot) => client.slots?.[slot]?.[0],
+    listen(onMessage) {
       const queued = { enableOfflineQueue: true };
       const connection = client.isCluster ? client.duplicate([], queued) : client.duplicate(queued);
       connection.on('error', leaveToHeartbeat);
-      connection.on('message', (_channel, message) => onMessage(message));
-      return { subscribed: connection.subscribe(channel), close: () => connection.disconnect() };
+      connection.on('message', onMessage);
+      return {
+        subscribe: (channels) => connection.subscribe(...channels),
+        unsubscribe: (channels) => connection.unsubscribe(...channels),
+        close: () => connection.disconnect(),
+      };
     },
   };
 }

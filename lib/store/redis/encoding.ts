@@ -1,35 +1,86 @@
+import { randomBytes } from 'node:crypto';
 import type { Fields } from '../contract.js';
 import type { Argument } from './client.js';
 
-const QUOTE = '"'.charCodeAt(0);
-const BYTES_MARK = Buffer.from('b');
+/** A hundred years, which keeps an instant within the digits that the scripts allow for. */
+const MAX_TTL_MS = 100 * 365 * 86_400_000;
+const VERSIONS_PER_SEED = 36 ** 4;
 
-/** Callers' text as a part of a key. As JSON, no two lists of parts give the same name. */
+/** The session and tenant that created a record or a log. */
+export interface Origin {
+  session?: string | undefined;
+  tenant?: string | undefined;
+}
+
+/**
+ * Callers' text as a part of a key. As JSON, no two lists of parts give the same name, a lone
+ * surrogate stays apart from every other, and there is no tab or line break.
+ */
 export function nameOf(...parts: (string | undefined)[]): string {
   return JSON.stringify(parts);
 }
 
-/**
- * A value's first byte gives its type. Text is stored as JSON, which unlike UTF-8 keeps a lone
- * surrogate apart from every other.
- */
-export function encode(value: Fields[string]): Argument {
-  if (typeof value === 'string') return JSON.stringify(value);
-  return typeof value === 'number' ? String(value) : Buffer.concat([BYTES_MARK, value]);
+/** Redis takes only whole, positive times to live. */
+export function wholeTtl(ttlMs: number): number {
+  return Math.min(Math.max(Math.ceil(ttlMs), 1), MAX_TTL_MS);
 }
 
-function decode(stored: Buffer): Fields[string] {
-  if (stored[0] === QUOTE) return JSON.parse(stored.toString()) as string;
-  // A copy, since the client's buffer holds other replies too.
-  if (stored[0] === BYTES_MARK[0]) return Buffer.from(stored.subarray(1));
-  return Number(stored.toString());
+let seed = '';
+let versions = 0;
+
+/** Twelve URL-safe characters that no other write has had. */
+export function newVersion(): string {
+  const count = versions++ % VERSIONS_PER_SEED;
+  if (count === 0) seed = randomBytes(6).toString('base64url');
+  return seed + count.toString(36).padStart(4, '0');
 }
 
-/** Reads a hash's names and values. A name that is not JSON text is the store's own. */
-export function decodeFields(hash: Buffer[]): Fields {
-  const fields: [string, Fields[string]][] = [];
-  for (let at = 0; at < hash.length; at += 2) {
-    if (hash[at]![0] === QUOTE) fields.push([decode(hash[at]!) as string, decode(hash[at + 1]!)]);
+/** An item's first line, which `lua/items.ts` describes. */
+export function headOf(version: string, mark: '-' | 'P' | 'L', { session, tenant }: Origin) {
+  return `${version}${mark}${JSON.stringify(session) ?? ''}\t${JSON.stringify(tenant) ?? ''}\n`;
+}
+
+export function parseOrigin(origin: Buffer): Origin {
+  const [session, tenant] = origin
+    .toString()
+    .split('\t')
+    .map((part) => (part ? (JSON.parse(part) as string) : undefined));
+  return { session, tenant };
+}
+
+/** A field's line holds its name as JSON, a tab, and JSON text, a number, or `b` and a length. */
+export function lineOf(name: string, value: Fields[string]): string {
+  const text = typeof value === 'string' ? JSON.stringify(value) : value;
+  return `${JSON.stringify(name)}\t${typeof text === 'object' ? `b${text.length}` : text}\n`;
+}
+
+/** After the head come a line for each field, an empty line, and then the bytes of any Buffers. */
+export function encodeRecord(head: string, fields: Fields): Argument {
+  let text = head;
+  const buffers: Buffer[] = [];
+  for (const name in fields) {
+    const value = fields[name]!;
+    text += lineOf(name, value);
+    if (typeof value === 'object') buffers.push(value);
   }
-  return Object.fromEntries(fields);
+  text += '\n';
+  return buffers.length === 0 ? text : Buffer.concat([Buffer.from(text), ...buffers]);
+}
+
+export function decodeRecord(record: Buffer): Fields {
+  const textEnd = record.indexOf('\n\n');
+  const [, ...lines] = record.toString('utf8', 0, textEnd).split('\n');
+  let at = textEnd + 2;
+  const decode = (value: string) => {
+    if (value[0] === '"') return JSON.parse(value) as string;
+    if (value[0] !== 'b') return Number(value);
+    // A copy, since the client's buffer holds other replies too.
+    return Buffer.from(record.subarray(at, (at += Number(value.slice(1)))));
+  };
+  return Object.fromEntries(
+    lines.map((line) => {
+      const [name, value] = line.split('\t') as [string, string];
+      return [JSON.parse(name) as string, decode(value)];
+    }),
+  );
 }

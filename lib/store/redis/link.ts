@@ -2,12 +2,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { StoreUnavailableError } from '../contract.js';
 import { warn } from '../warning.js';
 import type { Argument, Driver } from './client.js';
-import { script, type Script } from './script.js';
-import { Shard } from './shard.js';
+import { BATCH, script, type Script } from './lua/script.js';
+import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 
-/** Changing either of these, or `shardOf`, leaves all stored data behind. */
-const FORMAT_VERSION = 'v1';
-const CLUSTER_SHARDS = 16;
+/** These keep one command to a millisecond or two, unless a single operation is larger. */
+const MAX_BATCH_OPERATIONS = 128;
+const MAX_BATCH_BYTES = 256 * 1024;
+/** The deadline, the database and the list of operations come before the first value. */
+const FIRST_VALUE = 4;
 
 const PROBE = script('return 1');
 const PROBE_INTERVAL_MS = 100;
@@ -15,10 +17,30 @@ const PROBE_INTERVAL_MS = 100;
 const PROBE_PATIENCE_MS = 10_000;
 const WARNING_INTERVAL_MS = 60_000;
 
-/** Runs scripts within the time limit, and stops sending them to a shard that does not answer. */
+interface Batch {
+  keys: string[];
+  operations: unknown[][];
+  values: Argument[];
+  bytes: number;
+  callers: { resolve: (result: never) => void; reject: (error: unknown) => void }[];
+}
+
+interface Server {
+  /** Its clock less `performance.now()`. Each reply corrects the first guess. */
+  clockOffset: number;
+  outage: StoreUnavailableError | undefined;
+}
+
+/**
+ * Sends the operations of one turn of the event loop as one command for each shard, within the
+ * time limit, and stops sending to a server that does not answer.
+ */
 export class Link {
   readonly shards: readonly Shard[];
-  readonly #down = new Map<Shard, StoreUnavailableError>();
+  readonly #driver: Driver;
+  readonly #batches = new Map<Shard, Batch>();
+  readonly #servers = new Map<string | undefined, Server>();
+  #sendScheduled = false;
   #warnedAt = -Infinity;
   #closed = false;
 
@@ -27,32 +49,98 @@ export class Link {
     prefix: string,
     readonly timeoutMs: number,
   ) {
-    // A Cluster reads only a key's first pair of braces, so no later text can move the key.
-    this.shards = Array.from(
-      { length: driver.isCluster ? CLUSTER_SHARDS : 1 },
-      (_, index) => new Shard(driver, `${prefix}${FORMAT_VERSION}:{${index}}:`),
-    );
+    this.#driver = driver;
+    this.shards = shardsFor(prefix, driver.isCluster);
   }
 
-  /** By FNV-1a over the name's UTF-16 code units, folded in half to mix its low bits. */
+  get closed(): boolean {
+    return this.#closed;
+  }
+
   shardOf(owner: string): Shard {
-    if (this.shards.length === 1) return this.shards[0]!;
-    let hash = 0x811c9dc5;
-    for (let at = 0; at < owner.length; at++) {
-      hash = Math.imul(hash ^ owner.charCodeAt(at), 0x01000193);
-    }
-    return this.shards[((hash ^ (hash >>> 16)) >>> 0) % this.shards.length]!;
+    const { shards } = this;
+    return shards[shards.length === 1 ? 0 : hashOf(owner) % shards.length]!;
   }
 
-  /** The one owner's shard, or all of them. */
-  shardsOf(owner: string | undefined): readonly Shard[] {
-    return owner === undefined ? this.shards : [this.shardOf(owner)];
-  }
-
-  /** `input` reaches the script as JSON, and `values` as they are, from `ARGV[3]` on. */
-  run<Result>(shard: Shard, job: Script, input: unknown, values: Argument[] = []): Promise<Result> {
-    const outage = this.#down.get(shard);
+  /** Runs a function of `lua/` on the shard's keys of these names. No parameter may be undefined. */
+  run<Result>(
+    shard: Shard,
+    operation: string,
+    names: readonly string[],
+    parameters: readonly unknown[] = [],
+    values: readonly Argument[] = [],
+  ): Promise<Result> {
+    const { outage } = this.#serverOf(shard);
     if (outage) return Promise.reject(outage);
+
+    const batch = this.#batchFor(shard);
+    const { keys, operations, callers } = batch;
+    operations.push([operation, keys.length + 1, batch.values.length + FIRST_VALUE, ...parameters]);
+    for (const name of names) keys.push(shard.root + name);
+    for (const value of values) {
+      batch.values.push(value);
+      batch.bytes += value.length;
+    }
+    return new Promise((resolve, reject) => {
+      callers.push({ resolve, reject });
+      if (callers.length === MAX_BATCH_OPERATIONS || batch.bytes > MAX_BATCH_BYTES) {
+        void this.#sendBatch(shard, batch);
+      }
+    });
+  }
+
+  /** Runs a script within the time limit. The keys are whole names, which share one hash tag. */
+  evaluate<Result>(job: Script, keys: string[], args: Argument[] = []): Promise<Result> {
+    return this.#inTime(shardAt(keys[0]!), job, keys, args);
+  }
+
+  /** The error for the caller. Parts carry on without the store, so this also tells the operator. */
+  unavailable(reason: string): StoreUnavailableError {
+    const error = new StoreUnavailableError(`Redis is unavailable: ${reason}`);
+    if (!this.#closed && performance.now() - this.#warnedAt > WARNING_INTERVAL_MS) {
+      this.#warnedAt = performance.now();
+      warn(error.code, error.message);
+    }
+    return error;
+  }
+
+  close(): void {
+    this.#closed = true;
+  }
+
+  #batchFor(shard: Shard): Batch {
+    let batch = this.#batches.get(shard);
+    if (batch) return batch;
+    // The root names no key. Beside any other it makes a Cluster answer TRYAGAIN while the slot is
+    // migrating, where a script could otherwise see only the keys on one side.
+    batch = { keys: [shard.root], operations: [], values: [], bytes: 0, callers: [] };
+    this.#batches.set(shard, batch);
+    if (!this.#sendScheduled) setImmediate(() => this.#sendAll());
+    this.#sendScheduled = true;
+    return batch;
+  }
+
+  #sendAll(): void {
+    this.#sendScheduled = false;
+    for (const [shard, batch] of this.#batches) void this.#sendBatch(shard, batch);
+  }
+
+  async #sendBatch(shard: Shard, { keys, operations, values, callers }: Batch): Promise<void> {
+    this.#batches.delete(shard);
+    const args = [String(this.#driver.database), JSON.stringify(operations), ...values];
+    try {
+      type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
+      const [results, failures] = await this.#inTime<Reply>(shard, BATCH, keys, args);
+      for (const [at, reason] of failures) callers[at]!.reject(this.unavailable(String(reason)));
+      callers.forEach(({ resolve }, at) => resolve(results[at]!));
+    } catch (error) {
+      for (const { reject } of callers) reject(error);
+    }
+  }
+
+  #inTime<Result>(shard: Shard, job: Script, keys: string[], args: Argument[]): Promise<Result> {
+    const server = this.#serverOf(shard);
+    if (server.outage) return Promise.reject(server.outage);
 
     return new Promise((resolve, reject) => {
       const startedAt = performance.now();
@@ -64,66 +152,75 @@ export class Link {
       const fail = (cause: Error) => {
         if (!waiting) return;
         settle();
-        reject(this.#failed(shard, cause, performance.now() - startedAt));
+        reject(this.#failed(server, cause, performance.now() - startedAt));
       };
       // If it was this process that stalled, the reply is there to be read before the immediate.
       const giveUp = () => fail(new Error(`no answer in ${this.timeoutMs} ms (timeoutMs)`));
       const timer = setTimeout(setImmediate, this.timeoutMs, giveUp);
-      const args = [JSON.stringify(input), ...values];
-      shard.send(job, args, startedAt + this.timeoutMs).then((result) => {
+      this.#send(server, job, keys, args, startedAt + this.timeoutMs).then((result) => {
         settle();
         resolve(result as Result);
       }, fail);
     });
   }
 
-  /** Runs a script that does a bounded part of a job, until it reports that none is left. */
-  async runToEnd(shards: readonly Shard[], job: Script, input: unknown): Promise<void> {
-    const finish = async (shard: Shard) => {
-      while (Number(await this.run(shard, job, input)) === 1);
-    };
-    await Promise.all(shards.map(finish));
-  }
-
-  /** The error for the caller. Parts carry on without the store, so this also tells the operator. */
-  unavailable(reason: string): StoreUnavailableError {
-    const error = new StoreUnavailableError(`Redis is unavailable: ${reason}`);
-    if (performance.now() - this.#warnedAt > WARNING_INTERVAL_MS) {
-      this.#warnedAt = performance.now();
-      warn(error.code, error.message);
+  /** Redis runs the script only if it arrives by `deadline`, an instant of `performance.now()`. */
+  async #send(server: Server, job: Script, keys: string[], args: Argument[], deadline: number) {
+    let sentAt = performance.now();
+    while (sentAt < deadline) {
+      const stamped = [String(Math.floor(deadline + server.clockOffset)), ...args];
+      const reply = (await this.#driver.evalSha(job.sha, keys, stamped).catch((error: Error) => {
+        if (!error.message.startsWith('NOSCRIPT') || performance.now() > deadline) throw error;
+        return this.#driver.eval(job.source, keys, stamped);
+      })) as [clock: number, result?: unknown];
+      const receivedAt = performance.now();
+      // Redis read its clock between those two instants, and rounded it down.
+      const clock = Number(reply[0]);
+      const atLeast = Math.max(server.clockOffset, clock - receivedAt);
+      server.clockOffset = Math.min(atLeast, clock + 1 - sentAt);
+      if (reply.length > 1) return reply[1];
+      // Turned away as late. If there is time left, it was the offset that was wrong.
+      sentAt = receivedAt;
     }
-    return error;
+    throw new Error('the command reached it too late');
   }
 
-  close(): void {
-    this.#closed = true;
+  #serverOf({ slot }: Shard): Server {
+    const address = this.#driver.addressOf(slot);
+    let server = this.#servers.get(address);
+    if (server) return server;
+    server = { clockOffset: Date.now() - performance.now(), outage: undefined };
+    this.#servers.set(address, server);
+    return server;
   }
 
-  #failed(shard: Shard, cause: Error, waitedMs: number): StoreUnavailableError {
+  #failed(server: Server, cause: Error, waitedMs: number): StoreUnavailableError {
     // Only its text: ioredis attaches the command's arguments, which are callers' data.
     const error = this.unavailable(cause.message || cause.constructor.name);
     // A prompt refusal costs a request no time, and leaves nothing in the client's queue.
-    if (waitedMs < this.timeoutMs / 10 || this.#down.has(shard)) return error;
-    // The request's next operation may go to another shard, and must not wait as long again. A
-    // healthy shard is back after one round trip.
-    for (const suspect of this.shards.filter((each) => !this.#down.has(each))) {
-      this.#down.set(suspect, error);
-      void this.#probe(suspect);
+    if (waitedMs < this.timeoutMs / 10 || server.outage) return error;
+    // The request's next operation may go to another server, and must not wait as long again. A
+    // healthy one is back after one round trip.
+    for (const shard of this.shards) {
+      const suspect = this.#serverOf(shard);
+      if (suspect.outage) continue;
+      suspect.outage = error;
+      void this.#probe(suspect, shard);
     }
     return error;
   }
 
   /** Sends one command at a time, until one is answered within the time limit. */
-  async #probe(shard: Shard): Promise<void> {
+  async #probe(server: Server, shard: Shard): Promise<void> {
     while (!this.#closed) {
       const deadline = performance.now() + this.timeoutMs;
       const answer = await Promise.race([
-        shard.send(PROBE, ['0'], deadline).catch(() => undefined),
+        this.#send(server, PROBE, [shard.root], [], deadline).catch(() => undefined),
         sleep(this.timeoutMs + PROBE_PATIENCE_MS, undefined, { ref: false }),
       ]);
       if (answer !== undefined && performance.now() < deadline) break;
       await sleep(PROBE_INTERVAL_MS, undefined, { ref: false });
     }
-    this.#down.delete(shard);
+    server.outage = undefined;
   }
 }

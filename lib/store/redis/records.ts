@@ -8,105 +8,145 @@ import type {
   Usage,
   Written,
 } from '../contract.js';
-import { isPrincipalOwner } from '../owner.js';
-import type { Argument } from './client.js';
-import { decodeFields, encode, nameOf } from './encoding.js';
+import {
+  decodeRecord,
+  encodeRecord,
+  headOf,
+  lineOf,
+  nameOf,
+  newVersion,
+  parseOrigin,
+  wholeTtl,
+} from './encoding.js';
+import { type Items, type Removed, sessionIndex } from './items.js';
+import type { Ledger } from './ledger.js';
 import type { Link } from './link.js';
-import { CLEAR, DELETE, DROP_SESSION, LIST, READ, USAGE, WRITE } from './record-scripts.js';
-import { type Script, wholeTtl } from './script.js';
-import type { Shard } from './shard.js';
 
-const MAX_LISTED = 2 ** 31;
+/** What a record costs in Redis with its accounts, apart from its text. */
+const BYTES_PER_RECORD = 1000;
+/** More than any record's length, for a share that counts entries. */
+const ANY_LENGTH = 2 ** 40;
+
+/** A bare stamp says that the record was written just as it was sent. */
+type WriteReply = number | [status: Buffer, detail?: Buffer, stamp?: number];
 
 export class RedisRecords implements Records {
-  readonly #link: Link;
   readonly #share: string;
-  readonly #limits: ShareLimits;
+  readonly #ledger: Ledger;
 
-  constructor(link: Link, name: string, limits: ShareLimits) {
-    this.#link = link;
-    this.#share = encodeURIComponent(name);
-    this.#limits = limits;
+  constructor(
+    private readonly link: Link,
+    private readonly items: Items,
+    name: string,
+    private readonly limits: ShareLimits,
+  ) {
+    this.#share = `${encodeURIComponent(name)}:record`;
+    this.#ledger = items.ledgerOf(this.#share);
+    this.#ledger.limits = limits;
   }
 
   async read(owner: string, key: string): Promise<Fields | undefined> {
-    return fieldsIfAny(await this.#run<Buffer[]>(READ, owner, key, {}));
+    const names = [`${this.#share}:${nameOf(owner, key)}`];
+    const record = await this.link.run<Buffer | 0>(this.link.shardOf(owner), 'read', names);
+    return typeof record === 'object' ? decodeRecord(record) : undefined;
   }
 
   async write(owner: string, key: string, change: Change): Promise<Written> {
-    const { set = {}, add = {}, remove = [], session, maxPerSession } = change;
-    const input = {
-      ...this.#limits,
-      owner: nameOf(owner),
-      kind: isPrincipalOwner(owner) ? 'principals' : 'others',
-      session: session === undefined ? undefined : nameOf(owner, session),
-      maxPerSession: maxPerSession === Infinity ? undefined : maxPerSession,
-      when: encodeCondition(change.when),
-      replace: change.replace,
-      remove: remove.map(encode),
-      add: Object.fromEntries(Object.entries(add).map(([name, amount]) => [encode(name), amount])),
-      pinned: change.pinned,
-      ttlMs: wholeTtl(change.ttlMs),
-    };
-    const values = Object.entries(set).flat().map(encode);
-    const [status, hash] = await this.#run<[Buffer, Buffer[]]>(WRITE, owner, key, input, values);
-    const outcome = status.toString() as Written['outcome'];
-    if (outcome === 'written') return { outcome, fields: { ...set, ...decodeFields(hash) } };
-    return outcome === 'unmet' ? { outcome, fields: fieldsIfAny(hash) } : { outcome };
+    const written = await this.#write(owner, key, change);
+    if (written.outcome !== 'full') return written;
+    // The figures that it was refused by may be out of date.
+    await this.#ledger.settle();
+    return this.#write(owner, key, change);
   }
 
   async delete(owner: string, key: string, _now: number, when?: FieldIs): Promise<boolean> {
-    return Number(await this.#run(DELETE, owner, key, { when: encodeCondition(when) })) === 1;
+    const id = nameOf(owner, key);
+    const shard = this.link.shardOf(owner);
+    const names = [`${this.#share}:${id}`];
+    const reply = await this.link.run<Removed>(shard, 'delete', names, [conditionOf(when)]);
+    if (!Array.isArray(reply)) return false;
+    this.#ledger.note({ id, stamp: Number(reply[0]) });
+    this.items.unlist(this.#share, id, reply[1]);
+    return true;
   }
 
   async list(owner: string | undefined, limit: number): Promise<Listed[]> {
-    const input = {
-      share: this.#share,
-      owner: owner === undefined ? undefined : nameOf(owner),
-      limit: Math.min(limit, MAX_LISTED),
-    };
-    const shards = this.#link.shardsOf(owner);
-    const found = await Promise.all(
-      shards.map((shard) => this.#link.run<[Buffer, Buffer[]][]>(shard, LIST, input)),
-    );
-    return found
-      .flat()
-      .slice(0, limit)
-      .map(([id, hash]) => {
-        const [holder, key] = JSON.parse(id.toString()) as [string, string];
-        return { owner: holder, key, fields: decodeFields(hash) };
+    await this.items.trim();
+    const listed = new Map<string, Listed>();
+    for await (const ids of this.#ledger.ids(owner)) {
+      const reads = ids.map(async (id) => {
+        const [holder, key] = JSON.parse(id) as [string, string];
+        const fields = await this.read(holder, key);
+        if (fields && listed.size < limit) listed.set(id, { owner: holder, key, fields });
       });
+      await Promise.all(reads);
+      if (listed.size >= limit) break;
+    }
+    return [...listed.values()];
   }
 
   async usage(): Promise<Usage> {
-    const usages = await Promise.all(this.#link.shards.map((shard) => this.#usageOf(shard)));
-    return usages.reduce((a, b) => ({ entries: a.entries + b.entries, bytes: a.bytes + b.bytes }));
+    await this.items.trim();
+    return this.#ledger.settle();
   }
 
-  async #usageOf(shard: Shard): Promise<Usage> {
-    const reply = await this.#link.run<unknown[]>(shard, USAGE, { share: this.#share });
-    const [entries, bytes, stillReclaiming] = reply.map(Number) as [number, number, number];
-    return stillReclaiming ? this.#usageOf(shard) : { entries, bytes };
+  async #write(owner: string, key: string, change: Change): Promise<Written> {
+    const { set = {}, pinned = false, session, maxPerSession: max = Infinity } = change;
+    const share = this.#share;
+    const id = nameOf(owner, key);
+    const version = newVersion();
+    const ttlMs = wholeTtl(change.ttlMs);
+    const sent = encodeRecord(headOf(version, pinned ? 'P' : '-', change), set);
+    const overhead = BYTES_PER_RECORD + id.length;
+    const names = [`${share}:${id}`];
+    if (session !== undefined) names.push(sessionIndex(owner, session));
+    const parameters = [
+      conditionOf(change.when),
+      String(ttlMs),
+      ...this.#roomFor(owner, overhead),
+      session !== undefined,
+      max < Infinity && max,
+      mergeOf(change),
+    ];
+    const shard = this.link.shardOf(owner);
+    const reply = await this.link.run<WriteReply>(shard, 'write', names, parameters, [sent]);
+
+    const [status, detail, stamp] = Array.isArray(reply) ? reply : ['written', undefined, reply];
+    switch (String(status)) {
+      case 'full':
+        return { outcome: 'full' };
+      case 'unmet':
+        return { outcome: 'unmet', fields: detail && decodeRecord(detail) };
+      case 'origin':
+        return this.#write(owner, key, { ...change, ...parseOrigin(detail!) });
+      case 'crowded':
+        this.items.trimLater({ share, owner, session: session!, max, newest: id });
+    }
+    const merged = detail?.length ? detail : undefined;
+    const bytes = overhead + Buffer.byteLength(merged ?? sent);
+    this.#ledger.note({ owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned });
+    return { outcome: 'written', fields: merged ? decodeRecord(merged) : set };
   }
 
-  #run<Result>(job: Script, owner: string, key: string, input: object, values?: Argument[]) {
-    const about = { ...input, share: this.#share, id: nameOf(owner, key) };
-    return this.#link.run<Result>(this.#link.shardOf(owner), job, about, values);
+  /** How long the record may be, and what a pinned one that it replaces frees beyond its length. */
+  #roomFor(owner: string, overhead: number): [room: number, credit: number] {
+    const room = this.#ledger.roomFor(owner);
+    if ('maxBytes' in this.limits) return [room - overhead, overhead];
+    return [room >= 1 ? ANY_LENGTH : -1, ANY_LENGTH];
   }
 }
 
-export function dropSessionRecords(link: Link, owner: string, session: string): Promise<void> {
-  return link.runToEnd(link.shardsOf(owner), DROP_SESSION, nameOf(owner, session));
+function conditionOf(when: Change['when']): string | false {
+  return typeof when === 'object' ? `\n${lineOf(when.field, when.is)}` : (when ?? false);
 }
 
-export function clearRecords(link: Link): Promise<void> {
-  return link.runToEnd(link.shards, CLEAR, {});
-}
-
-function encodeCondition(when: Change['when']): unknown {
-  return typeof when === 'object' ? { field: encode(when.field), is: encode(when.is) } : when;
-}
-
-function fieldsIfAny(hash: Buffer[]): Fields | undefined {
-  return hash.length === 0 ? undefined : decodeFields(hash);
+/** False where the record that is sent is the whole result, so that Redis need not look into it. */
+function mergeOf({ when, replace, remove = [], add }: Change): object | false {
+  if ((replace || when === 'absent') && !add) return false;
+  const amounts = Object.entries(add ?? {}).map(([name, amount]) => [JSON.stringify(name), amount]);
+  return {
+    replace,
+    remove: remove.map((name) => JSON.stringify(name)),
+    add: Object.fromEntries(amounts),
+  };
 }

@@ -1,15 +1,15 @@
 import { z } from 'zod';
 import { parseOptions, timerMs } from '../../options.js';
 import type { Store } from '../contract.js';
-import { MemoryLogs } from '../memory/logs.js';
 import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
 import { Bus } from './bus.js';
 import { driverFor, isRedisClient, type RedisClient } from './client.js';
 import { RedisCounters } from './counters.js';
+import { Items } from './items.js';
 import { Link } from './link.js';
-import { clearRecords, dropSessionRecords, RedisRecords } from './records.js';
+import { RedisLogs } from './logs.js';
+import { RedisRecords } from './records.js';
 
-/** On a Cluster, each size holds for each of 16 shards. */
 export interface RedisStoreOptions extends StoreSizes {
   /** Your own client or cluster, from node-redis or ioredis. You connect it, and you close it. */
   client: RedisClient;
@@ -45,19 +45,27 @@ export function redisStore(options: RedisStoreOptions): Store {
   const link = new Link(driver, prefix, timeoutMs);
   const counters = new RedisCounters(link, sizes.maxCounters);
   const bus = new Bus(link, driver);
+  const items = new Items(link);
+  const logs = new RedisLogs(link, bus, items, sizes.maxLogBytes);
 
   return {
     shared: true,
     counters,
-    logs: new MemoryLogs(sizes.maxLogBytes),
-    records: shareOpener(sizes, (name, limits) => new RedisRecords(link, name, limits)).open,
-    dropSession: (owner, session) => dropSessionRecords(link, owner, session),
-    publish: (channel, message) => bus.publish(channel, message),
-    subscribe: (channel, listener) => bus.subscribe(channel, listener),
+    logs,
+    records: shareOpener(sizes, (name, limits) => new RedisRecords(link, items, name, limits)).open,
+    dropSession(owner, session, tenant) {
+      logs.dropSession(owner, session, tenant);
+      return items.dropSession(owner, session, tenant);
+    },
+    publish: (channel, message) => bus.publish(JSON.stringify(channel), message),
+    subscribe: (channel, listener) => bus.subscribe(JSON.stringify(channel), listener),
     async clear() {
-      await Promise.all([counters.clear(), clearRecords(link)]);
+      logs.clear();
+      await Promise.all([counters.clear(), items.clear()]);
     },
     async close() {
+      await logs.close();
+      await items.settle().catch(() => {});
       bus.close();
       link.close();
     },

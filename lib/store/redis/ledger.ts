@@ -1,0 +1,180 @@
+import type { ShareLimits, Usage } from '../contract.js';
+import { isPrincipalOwner } from '../owner.js';
+import type { Link } from './link.js';
+
+/** How long a change waits, so that many reach the ledger together. */
+export const SETTLE_MS = 50;
+const RETRY_MS = 500;
+const MAX_CHANGES_PER_COMMAND = 250;
+const KEYS = ['entries', 'expiries', 'queue', 'totals', 'ranking:principals', 'ranking:others'];
+
+/** A record or a log, as it stood after a change. */
+export interface Entry {
+  owner: string;
+  /** Its owner and key, by `nameOf`. */
+  id: string;
+  /** Redis's clock at the change, in microseconds. */
+  stamp: number;
+  version: string;
+  bytes: number;
+  ttlMs: number;
+  pinned: boolean;
+}
+
+type Removal = Pick<Entry, 'id' | 'stamp'>;
+type Settled = [victims: Buffer[], ...figures: number[]];
+
+/**
+ * The accounts of one share, for all shards together. Each instance reports its own changes a
+ * little after it has made them, and evicts whatever then no longer fits.
+ */
+export class Ledger {
+  /** Undefined for a share that this instance has not opened, and for which it evicts nothing. */
+  limits: ShareLimits | undefined;
+  readonly #keys: string[];
+  #changes = new Map<string, Entry | Removal>();
+  /** Lines that are out of the accounts, and whose items are still to be removed. */
+  #victims: string[] = [];
+  /** Weights as Redis last gave them, with all that this instance has added since. */
+  #pinned = 0;
+  #principals = 0;
+  #timer: NodeJS.Timeout | undefined;
+  #running: Promise<unknown> = Promise.resolve();
+  #next: Promise<Usage> | undefined;
+
+  constructor(
+    private readonly link: Link,
+    private readonly share: string,
+    private readonly evict: (id: string, version: string) => Promise<unknown>,
+  ) {
+    this.#keys = [...KEYS.map((key) => `${share}:ledger:${key}`), 'shares'];
+  }
+
+  get settled(): boolean {
+    return this.#changes.size === 0 && this.#victims.length === 0;
+  }
+
+  /** The weight that eviction could free for this owner, or a little less. */
+  roomFor(owner: string): number {
+    const yields = this.limits!.principalsFirst && !isPrincipalOwner(owner);
+    return this.#limit()! - this.#pinned - (yields ? this.#principals : 0);
+  }
+
+  note(change: Entry | Removal): void {
+    if ((this.#changes.get(change.id)?.stamp ?? 0) > change.stamp) return;
+    this.#changes.set(change.id, change);
+    this.#reserve(change);
+    this.#settleIn(SETTLE_MS);
+  }
+
+  /** Resolves once all that has been noted so far is in the accounts, and the share fits. */
+  settle(): Promise<Usage> {
+    if (this.#next) return this.#next;
+    const next = this.#running.then(() => {
+      this.#next = undefined;
+      return this.#settleNow();
+    });
+    this.#running = next.catch(() => this.#settleIn(RETRY_MS));
+    return (this.#next = next);
+  }
+
+  /** The ids of one owner's entries, or of all, a page at a time. */
+  async *ids(owner: string | undefined): AsyncGenerator<string[]> {
+    await this.settle();
+    const starts = owner === undefined ? [''] : [true, false].map((each) => startOf(owner, each));
+    for (const start of starts) {
+      for (let from = `[${start}`; ;) {
+        const range = [from, `(${start}\x7f`, MAX_CHANGES_PER_COMMAND];
+        const lines = (await this.#run<Buffer[]>('listEntries', range)).map(String);
+        yield lines.map((line) => parseLine(line).id);
+        if (lines.length < MAX_CHANGES_PER_COMMAND) break;
+        from = `(${lines.at(-1)}`;
+      }
+    }
+  }
+
+  /** Takes some entries out of the accounts, and gives their ids. None means that it is empty. */
+  async strikeSome(): Promise<string[]> {
+    return (await this.#run<Buffer[]>('strikeSome', [])).map(String);
+  }
+
+  #settleIn(ms: number): void {
+    if (this.link.closed) return;
+    this.#timer ??= setTimeout(() => {
+      this.#timer = undefined;
+      if (!this.settled) this.settle().catch(() => {});
+    }, ms).unref();
+  }
+
+  async #settleNow(): Promise<Usage> {
+    const changes = [...this.#changes.values()];
+    for (;;) {
+      const some = changes.splice(0, MAX_CHANGES_PER_COMMAND);
+      const terms = [this.#limit() ?? false, this.limits?.principalsFirst ?? false];
+      const values: string[] = [];
+      for (const change of some) this.#encode(change, values);
+      const parameters = [this.share, some.length, ...terms];
+      const [victims, ...figures] = await this.#run<Settled>('settle', parameters, values);
+      const [more, entries = 0, bytes = 0, pinned = 0, principals = 0] = figures.map(Number);
+      for (const change of some) {
+        if (this.#changes.get(change.id) === change) this.#changes.delete(change.id);
+      }
+      this.#victims.push(...victims.map(String));
+      if (more || changes.length > 0) continue;
+
+      [this.#pinned, this.#principals] = [pinned, principals];
+      for (const change of this.#changes.values()) this.#reserve(change);
+      await this.#removeVictims();
+      return { entries, bytes };
+    }
+  }
+
+  async #removeVictims(): Promise<void> {
+    const removals = this.#victims.splice(0).map(async (line) => {
+      const { id, version } = parseLine(line);
+      await this.evict(id, version).catch(() => this.#victims.push(line));
+    });
+    await Promise.all(removals);
+    if (this.#victims.length > 0) this.#settleIn(RETRY_MS);
+  }
+
+  #reserve(change: Entry | Removal): void {
+    if (!('owner' in change)) return;
+    if (change.pinned) this.#pinned += this.#weightOf(change);
+    else if (isPrincipalOwner(change.owner)) this.#principals += this.#weightOf(change);
+  }
+
+  /** An entry's line holds its kind and owner, stamp, weight, bytes, version and id. */
+  #encode(change: Entry | Removal, values: string[]): void {
+    const stamp = String(change.stamp);
+    if (!('owner' in change)) return void values.push(change.id, stamp, '', '');
+    const { owner, id, version, bytes, ttlMs, pinned } = change;
+    const line = `${startOf(owner, pinned)}${stamp}\t${this.#weightOf(change)}\t${bytes}\t${version}\t${id}`;
+    values.push(id, stamp, String(Math.floor(change.stamp / 1000) + ttlMs), line);
+  }
+
+  #weightOf({ bytes }: Entry): number {
+    return 'maxBytes' in this.limits! ? bytes : 1;
+  }
+
+  #limit(): number | undefined {
+    const { limits } = this;
+    if (!limits) return undefined;
+    return Math.min('maxBytes' in limits ? limits.maxBytes : limits.maxEntries, 2 ** 46);
+  }
+
+  /** All ledgers are in the first shard, beside the index of shares. */
+  #run<Result>(operation: string, parameters: unknown[], values?: string[]): Promise<Result> {
+    return this.link.run(this.link.shards[0]!, operation, this.#keys, parameters, values);
+  }
+}
+
+/** The kind is `P` for a pinned entry, `p` for any other of a principal, and `o` for the rest. */
+function startOf(owner: string, pinned: boolean): string {
+  return `${pinned ? 'P' : isPrincipalOwner(owner) ? 'p' : 'o'}${JSON.stringify(owner)}\t`;
+}
+
+function parseLine(line: string): { version: string; id: string } {
+  const [version, id] = line.split('\t').slice(-2) as [string, string];
+  return { version, id };
+}

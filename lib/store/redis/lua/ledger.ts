@@ -1,0 +1,168 @@
+/** How many entries one operation may remove, since Redis serves nobody else while it runs. */
+export const MAX_REMOVALS = 500;
+
+/**
+ * The accounts of one share: `../../memory/share.ts`, in Redis's structures and for many entries
+ * at once. An entry is one line of text, laid out as `../ledger.ts` says, so that the sorted set
+ * of all lines holds each owner's together, oldest first.
+ */
+export const LEDGER = `
+local function openLedger(k)
+  local entries, expiries, queue, totals = KEYS[k], KEYS[k + 1], KEYS[k + 2], KEYS[k + 3]
+  local rankings = { p = KEYS[k + 4], o = KEYS[k + 5] }
+  local stored = call('HMGET', totals, 'p', 'o', 'P', 'bytes')
+  local sums = {}
+  for at, name in ipairs({ 'p', 'o', 'P', 'bytes' }) do sums[name] = tonumber(stored[at]) or 0 end
+  local ledger, gains, turns = { sums = sums }, {}, {}
+
+  local function count(line, sign)
+    local owner, turn, weight, bytes = line:match('^([^\\t]*)\\t(%d+)\\t(%d+)\\t(%d+)')
+    local kind = owner:sub(1, 1)
+    sums[kind], sums.bytes = sums[kind] + sign * weight, sums.bytes + sign * bytes
+    if kind == 'P' then return end
+    gains[owner] = (gains[owner] or 0) + sign * weight
+    if sign > 0 then turns[owner] = turn end
+  end
+
+  -- A score's whole part is the weight. Its fraction ranks equals, least recently written first.
+  local function rank()
+    for owner, gain in pairs(gains) do
+      local ranking = rankings[owner:sub(1, 1)]
+      local score = (tonumber(call('ZSCORE', ranking, owner)) or 0) + gain
+      if turns[owner] then score = math.floor(score) + 0.75 - turns[owner] / 1000 % 2 ^ 36 / 2 ^ 37 end
+      if score < 1 then call('ZREM', ranking, owner) else call('ZADD', ranking, score, owner) end
+    end
+    gains, turns = {}, {}
+  end
+
+  local function strike(ids, lines)
+    if #ids == 0 then return end
+    call('HDEL', entries, unpack(ids))
+    call('ZREM', expiries, unpack(ids))
+    if #lines > 0 then call('ZREM', queue, unpack(lines)) end
+  end
+
+  -- Each change is four values: the id, the stamp, and the expiry and line of one that still exists.
+  function ledger.enter(v, changes)
+    if changes == 0 then return end
+    local ids, gone, replaced, byId, byExpiry, inOrder = {}, {}, {}, {}, {}, {}
+    for at = 1, changes do ids[at] = ARGV[v + 4 * at - 4] end
+    for at, old in ipairs(call('HMGET', entries, unpack(ids))) do
+      local id, turn, expiresAt, line = unpack(ARGV, v + 4 * at - 4, v + 4 * at - 1)
+      -- Another instance may have reported a later change already.
+      if not old or old:match('\\t(%d+)') <= turn then
+        if old then
+          count(old, -1)
+          replaced[#replaced + 1] = old
+          if line == '' then gone[#gone + 1] = id end
+        end
+        if line ~= '' then
+          count(line, 1)
+          local to = #byId
+          byId[to + 1], byId[to + 2] = id, line
+          byExpiry[to + 1], byExpiry[to + 2] = expiresAt, id
+          inOrder[to + 1], inOrder[to + 2] = '0', line
+        end
+      end
+    end
+    if #replaced > 0 then call('ZREM', queue, unpack(replaced)) end
+    strike(gone, {})
+    if #byId == 0 then return end
+    call('HSET', entries, unpack(byId))
+    call('ZADD', expiries, unpack(byExpiry))
+    call('ZADD', queue, unpack(inOrder))
+  end
+
+  -- Strikes out entries that expire by that instant, and gives their ids.
+  function ledger.reclaim(instant)
+    local ids = call('ZRANGE', expiries, '-inf', instant, 'BYSCORE', 'LIMIT', 0, ${MAX_REMOVALS})
+    local lines = {}
+    for _, line in ipairs(#ids > 0 and call('HMGET', entries, unpack(ids)) or ids) do
+      if line then
+        count(line, -1)
+        lines[#lines + 1] = line
+      end
+    end
+    strike(ids, lines)
+    return ids
+  end
+
+  -- Strikes out the heaviest owners' oldest entries until the rest fit, and gives their lines.
+  function ledger.evict(limit, principalsFirst)
+    local victims = {}
+    local function over() return sums.p + sums.o + sums.P > limit and #victims < ${MAX_REMOVALS} end
+    while over() do
+      rank()
+      -- Owners with no principal cost nothing to invent, so against a principal they weigh as one.
+      local heaviest = math.floor(call('ZRANGE', rankings.p, -1, -1, 'WITHSCORES')[2] or 0)
+      local kind = sums.o >= (principalsFirst and 1 or math.max(heaviest, 1)) and 'o' or 'p'
+      local top = call('ZRANGE', rankings[kind], 0, 1, 'REV', 'WITHSCORES')
+      local owner = top[1]
+      if not owner then
+        -- Where Redis has evicted a part of the accounts, each pass still shortens them.
+        if sums[kind] == 0 then break end
+        sums[kind] = 0
+      else
+        local lead = math.floor(top[2]) - math.floor(top[4] or 0)
+        if not principalsFirst then
+          lead = math.min(lead, kind == 'o' and sums.o - heaviest or heaviest - sums.o)
+        end
+        local oldest = call('ZRANGE', queue, '[' .. owner .. '\\t', '(' .. owner .. '\\n', 'BYLEX', 'LIMIT', 0, lead > 1 and 32 or 1)
+        local ids, lines = {}, {}
+        for at, line in ipairs(oldest) do
+          if at > 1 and not (over() and lead + gains[owner] > 0) then break end
+          count(line, -1)
+          ids[at], lines[at], victims[#victims + 1] = line:match('\\t(%[.*)'), line, line
+        end
+        strike(ids, lines)
+        if #lines == 0 then call('ZREM', rankings[kind], owner) end
+      end
+    end
+    return victims
+  end
+
+  -- The keys must agree, so they expire together, with the last entry.
+  function ledger.close()
+    rank()
+    local horizon = call('ZRANGE', expiries, -1, -1, 'WITHSCORES')[2]
+    if not horizon then
+      sums.p, sums.o, sums.P, sums.bytes = 0, 0, 0, 0
+      return call('UNLINK', unpack(KEYS, k, k + 5))
+    end
+    call('HSET', totals, 'p', whole(sums.p), 'o', whole(sums.o), 'P', whole(sums.P), 'bytes', whole(sums.bytes))
+    for at = k, k + 5 do call('PEXPIREAT', KEYS[at], whole(horizon + 1)) end
+  end
+
+  return ledger
+end
+
+-- After the ledger's six keys comes the index of all shares, by which an instance clears those too
+-- that it has never opened.
+function ops.settle(k, v, share, changes, limit, principalsFirst)
+  local ledger = openLedger(k)
+  ledger.enter(v, changes)
+  local behind = #ledger.reclaim(whole(now)) == ${MAX_REMOVALS}
+  local victims = limit and not behind and ledger.evict(limit, principalsFirst) or {}
+  ledger.close()
+  local sums, horizon = ledger.sums, call('PEXPIRETIME', KEYS[k + 1])
+  if horizon > 0 then
+    call('SADD', KEYS[k + 6], share)
+    keepUntil(KEYS[k + 6], horizon)
+  end
+  local more = (behind or #victims >= ${MAX_REMOVALS}) and 1 or 0
+  return { victims, more, call('ZCARD', KEYS[k + 1]), sums.bytes, sums.P, sums.p }
+end
+
+function ops.listShares(k) return call('SMEMBERS', KEYS[k]) end
+
+function ops.listEntries(k, _, from, to, limit)
+  return call('ZRANGE', KEYS[k + 2], from, to, 'BYLEX', 'LIMIT', 0, limit)
+end
+
+function ops.strikeSome(k)
+  local ledger = openLedger(k)
+  local ids = ledger.reclaim('inf')
+  ledger.close()
+  return ids
+end
+`;

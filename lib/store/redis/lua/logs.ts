@@ -1,0 +1,175 @@
+import { PAGE_BYTES } from '../../contract.js';
+import { BYTES_PER_EVENT, MAX_BURST_BYTES } from '../../memory/log-content.js';
+
+/** A writer that has been silent this long is doubted, and after as long again is taken for dead. */
+export const LEASE_MS = 5000;
+/** An open log outlasts an outage of this length, and what waits to be written is tried as long. */
+export const MAX_OUTAGE_MS = 10 * 60_000;
+/** A log counts as followed for this long after a read, which a watcher makes each second. */
+export const FOLLOWED_MS = 4000;
+
+/**
+ * A log is an item, whose second line holds its figures as JSON, and a key for its content: a
+ * string of bytes or a list of events. Its version is its epoch. Its name is its channel.
+ */
+export const LOGS = `
+local function parseLog(item)
+  if not item then return nil end
+  local headEnd = item:find('\\n', 1, true)
+  return cjson.decode(item:sub(headEnd + 1)), item:sub(1, headEnd)
+end
+
+local function saveLog(key, head, log, ...) call('SET', key, head .. cjson.encode(log), ...) end
+
+local function empty(content, log, cursor)
+  call('UNLINK', content)
+  log.first, log.last, log.size = cursor, cursor, 0
+end
+
+local function trim(content, log, maxBytes, upTo)
+  while log.size > maxBytes and log.first < math.min(upTo, log.last - 1) do
+    log.size = log.size - #(call('LPOP', content) or '') - ${BYTES_PER_EVENT}
+    log.first = log.first + 1
+  end
+end
+
+-- Events that are being followed may pass the limit for a second or two, until they have been read.
+local function trimToLimit(content, log)
+  if log.kind == 'bytes' or log.size <= log.maxBytes then return false end
+  local first = log.first
+  trim(content, log, log.maxBytes + (log.followedUntil > now and ${MAX_BURST_BYTES} or 0), log.last)
+  if now < (log.trimAt or 0) then return log.first > first end
+  trim(content, log, log.maxBytes, log.trimTo or 0)
+  log.trimAt, log.trimTo = now + 1000, log.last
+  return true
+end
+
+-- Takes what follows the cursor "from", less any part that an earlier attempt has stored.
+local function append(content, log, from, v, count)
+  if from > log.last then empty(content, log, from) end
+  local known = log.last - from
+  if log.kind == 'bytes' then
+    if count == 0 or known >= #ARGV[v] then return end
+    log.last = call('APPEND', content, known == 0 and ARGV[v] or ARGV[v]:sub(known + 1))
+    log.size = log.last
+  elseif known < count then
+    call('RPUSH', content, unpack(ARGV, v + known, v + count - 1))
+    for at = v + known, v + count - 1 do log.size = log.size + #ARGV[at] + ${BYTES_PER_EVENT} end
+    log.last = from + count
+    trimToLimit(content, log)
+  end
+end
+
+-- Notes the piece's number, and says whether an earlier attempt has stored it.
+local function isRepeat(log, piece)
+  local latest = log.senders[piece.writer]
+  for sender, each in pairs(log.senders) do
+    if each[2] < now - ${MAX_OUTAGE_MS} then log.senders[sender] = nil end
+  end
+  log.senders[piece.writer] = { piece.number, now }
+  return latest and latest[1] == piece.number
+end
+
+-- Keys: the log, its content, and its session's index if it has one. Creates the log if it is
+-- missing, so that a writer restores what a failover has lost. Gives 0 if it has been removed.
+function ops.writeLog(k, v, piece)
+  local key, content, shared = KEYS[k], KEYS[k + 1], piece.kind == 'shared'
+  local log, head = parseLog(call('GET', key))
+  local created = not log or (head ~= piece.head and (log.state == 'removed' or not shared))
+  if created then
+    head = piece.head
+    log = { kind = piece.kind, state = 'open', followedUntil = 0, senders = shared and {} or nil }
+    empty(content, log, 0)
+  end
+  if log.state == 'removed' then return 0 end
+
+  local last, state = log.last, log.state
+  if state == 'open' and not (shared and isRepeat(log, piece)) then
+    local from = shared and last + piece.skipped or piece.from
+    log.maxBytes = piece.maxBytes
+    if piece.state == 'broken' then
+      empty(content, log, 0)
+      log.state = 'broken'
+    elseif from <= last or piece.skipped > 0 then
+      append(content, log, from, v, piece.count)
+      log.state = piece.state
+    end
+  end
+
+  local ttlMs = piece.ttlMs
+  if not shared then
+    log.writer, log.leaseUntil, log.doubted = piece.writer, now + ${LEASE_MS}, nil
+    if log.state == 'open' then ttlMs = ${MAX_OUTAGE_MS} end
+  end
+  saveLog(key, head, log, 'PX', whole(ttlMs))
+  call('PEXPIRE', content, whole(ttlMs))
+  if piece.inSession then enlist(KEYS[k + 2], key, ttlMs) end
+
+  local followed = log.followedUntil > now
+  if created or log.state ~= state or (log.last > last and (followed or shared)) then
+    publish(nameOf(key), '""')
+  end
+  return { stamp, head:sub(1, 12), log.state, log.last, log.size, ttlMs, followed and 1 or 0 }
+end
+
+local function pageOf(content, log, from)
+  if from == log.last then return {}, from end
+  if log.kind == 'bytes' then
+    local bytes = call('GETRANGE', content, whole(from), whole(from + ${PAGE_BYTES - 1}))
+    return { bytes }, from + #bytes
+  end
+  local likely = math.ceil(${PAGE_BYTES} * (log.last - log.first) / log.size)
+  local events = call('LRANGE', content, whole(from - log.first), whole(from - log.first + likely - 1))
+  local page, size = {}, 0
+  for at, event in ipairs(events) do
+    size = size + #event + ${BYTES_PER_EVENT}
+    if size > ${PAGE_BYTES} and at > 1 then break end
+    page[at] = event
+  end
+  return page, from + #page
+end
+
+local function nudge(key, log) publish('writer:' .. log.writer, cjson.encode(nameOf(key))) end
+
+function ops.readLog(k, _, after)
+  local key, content = KEYS[k], KEYS[k + 1]
+  local log, head = parseLog(call('GET', key))
+  if not log or log.state == 'removed' then return 0 end
+
+  local state, changed = log.state, trimToLimit(content, log)
+  if state == 'open' and log.followedUntil < now + ${FOLLOWED_MS / 2} then
+    if log.writer and log.followedUntil <= now then nudge(key, log) end
+    log.followedUntil, changed = now + ${FOLLOWED_MS}, true
+  end
+  -- The lease may have run out because Redis was away, so its writer is given one more period.
+  if state == 'open' and log.writer and log.leaseUntil < now then
+    if not log.doubted then log.leaseUntil, log.doubted, changed = now + ${LEASE_MS}, true, true
+    else state = 'broken' end
+  end
+  -- A Redis that is out of memory refuses this, and must still serve the read.
+  if changed then pcall(saveLog, key, head, log, 'KEEPTTL') end
+
+  local from = math.min(math.max(after or log.last, log.first), log.last)
+  local chunks, next = pageOf(content, log, from)
+  if next == from and from < log.last then chunks, state = {}, 'broken' end
+  return { head:sub(1, 12), state, log.first, log.last, next, chunks }
+end
+
+-- Gives false where eviction has only trimmed the log. An open log leaves a marker for its writer.
+function removeLog(key, content, item, evicting)
+  local log, head = parseLog(item)
+  local hasWriter = log.writer and (log.state == 'open' or log.state == 'removed')
+  if evicting and log.state == 'open' and log.kind == 'events' then
+    trim(content, log, 0, log.last)
+    saveLog(key, head, log, 'KEEPTTL')
+    return false
+  end
+  call('UNLINK', content, key)
+  if hasWriter then
+    saveLog(key, head, { state = 'removed', writer = log.writer }, 'PX', '${MAX_OUTAGE_MS}')
+    nudge(key, log)
+  end
+  publish(nameOf(key), '""')
+  return true
+end
+`;

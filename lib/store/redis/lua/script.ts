@@ -1,0 +1,83 @@
+import { createHash } from 'node:crypto';
+import { COUNTERS } from './counters.js';
+import { ITEMS } from './items.js';
+import { LEDGER } from './ledger.js';
+import { LOGS } from './logs.js';
+import { RECORDS } from './records.js';
+
+export interface Script {
+  source: string;
+  sha: string;
+}
+
+/**
+ * Frames the body of a Lua function. The body sees Redis's clock as `now` and as `micros`, and has
+ * its own arguments from `ARGV[2]` on.
+ *
+ * The reply is `[now, result]`, or just `[now]` from a script that arrived past its deadline, as
+ * one does that a client has queued or Redis has left unread. Such a script changes nothing.
+ */
+export function script(body: string): Script {
+  const source = `
+local call, format = redis.call, string.format
+local time = call('TIME')
+local micros = time[1] * 1000000 + time[2]
+local now = math.floor(micros / 1000)
+if now > tonumber(ARGV[1]) then return { now } end
+
+local function run()
+${body}
+end
+return { now, run() or 0 }`;
+  return { source, sha: createHash('sha1').update(source).digest('hex') };
+}
+
+/**
+ * Runs a batch of operations on one shard, whose root is `KEYS[1]`. Each is a function in `ops`,
+ * and is given the index of its first key, the index of its first value, and its parameters.
+ * `stamp` is the clock in microseconds, and differs for each, so it orders an item's changes.
+ */
+export const BATCH = script(`
+local KEYS, ARGV, root, ops, stamp = KEYS, ARGV, KEYS[1], {}, micros
+
+-- Redis is slow to turn a Lua number into an argument.
+local function whole(number) return format('%d', number) end
+
+local horizons = {}
+local function keepUntil(key, instant)
+  if (horizons[key] or call('PEXPIRETIME', key)) >= instant then return end
+  call('PEXPIREAT', key, whole(instant))
+  horizons[key] = instant
+end
+
+-- A key that loses its last member loses its expiry too.
+local function shrink(command, key, ...)
+  horizons[key] = nil
+  return call(command, key, ...)
+end
+
+-- Only Redis sees the root as the client's own keyPrefix leaves it. It keeps keys apart by
+-- database, but not channels.
+function ops.channelPrefix() return root:match('^(.*){') .. ARGV[2] .. ':' end
+
+local channelPrefix
+local function publish(channel, message)
+  channelPrefix = channelPrefix or ops.channelPrefix()
+  return redis.pcall('PUBLISH', channelPrefix .. channel, message)
+end
+
+function ops.publish(_, v, channels)
+  for at, channel in ipairs(channels) do
+    local sent = publish(channel, ARGV[v + at - 1])
+    if type(sent) == 'table' then error(sent) end
+  end
+end
+${ITEMS}${RECORDS}${COUNTERS}${LOGS}${LEDGER}
+local results, failures = {}, {}
+for at, op in ipairs(cjson.decode(ARGV[3])) do
+  stamp = stamp + 1
+  local ok, result = pcall(ops[op[1]], unpack(op, 2))
+  results[at] = ok and result or 0
+  if not ok then failures[#failures + 1] = { at - 1, type(result) == 'table' and result.err or result } end
+end
+return { results, failures }`);

@@ -1,0 +1,188 @@
+import type { LogPage, LogTerms, LogWriter } from '../contract.js';
+import { Events, MAX_BURST_BYTES } from '../memory/log-content.js';
+import { BYTES_PER_LOG } from '../memory/logs.js';
+import { reaches } from '../owner.js';
+import { newVersion } from './encoding.js';
+import type { Link } from './link.js';
+import type { LogName, LogSender, Piece } from './log-sender.js';
+import { MAX_OUTAGE_MS } from './lua/logs.js';
+
+const RETRY_MS = 250;
+
+/** What this instance has yet to write to one shared log. It exists only while there is some. */
+interface Queue {
+  readonly name: LogName;
+  terms: LogTerms;
+  readonly events: Events;
+  /** The cursor in `events` up to which they have been put into pieces. */
+  taken: number;
+  /** The state that the log is to have after these events. */
+  state: LogPage['state'];
+  /** Stays the same until Redis has answered for it, so that Redis knows a repeat. */
+  piece: Piece | undefined;
+  /** Each is answered once Redis has the events up to its cursor, in that state. */
+  flushes: {
+    upTo: number;
+    state: LogPage['state'];
+    resolve(): void;
+    reject(error: unknown): void;
+  }[];
+  /** What it counts against the room for all queues. */
+  weight: number;
+  answeredAt: number;
+  sending: boolean;
+}
+
+/** Writes to shared logs. All writers of one log in this process share a queue, and so an order. */
+export class SharedLogs {
+  readonly #queues = new Map<string, Queue>();
+  readonly #retrying = new Set<Queue>();
+  #pieces = 0;
+  #weight = 0;
+
+  constructor(
+    private readonly link: Link,
+    private readonly sender: LogSender,
+    private readonly maxBytes: number,
+  ) {}
+
+  open(name: LogName, terms: LogTerms): LogWriter {
+    let refused = false;
+    const flush = async (state: LogPage['state']) => {
+      const queue = refused ? undefined : this.#queueOf(name, terms);
+      refused = false;
+      if (!queue) throw this.link.unavailable('too much is waiting to be written (maxLogBytes)');
+      if (queue.state === 'open') queue.state = state;
+      await this.#flush(queue);
+    };
+    return {
+      broken: false,
+      append: (chunk) => {
+        const queue = this.#queueOf(name, terms);
+        if (!queue) refused = true;
+        else if (queue.state === 'open') this.#append(queue, chunk);
+      },
+      flush: () => flush('open'),
+      end: () => flush('ended'),
+      abort: () => flush('broken'),
+    };
+  }
+
+  async flush(): Promise<void> {
+    await Promise.allSettled(Array.from(this.#queues.values(), (queue) => this.#flush(queue)));
+  }
+
+  /** Forgets what waits for a log that is being deleted, which would otherwise begin it again. */
+  discard(id: string): void {
+    const queue = this.#queues.get(id);
+    if (!queue) return;
+    this.#queues.delete(id);
+    this.#weight -= queue.weight;
+    for (const { resolve } of queue.flushes.splice(0)) resolve();
+  }
+
+  dropSession(owner: string, session: string, tenant: string | undefined): void {
+    for (const { name, terms } of this.#queues.values()) {
+      const matches = name.owner === owner && terms.session === session;
+      if (matches && reaches(tenant, terms.tenant)) this.discard(name.id);
+    }
+  }
+
+  #queueOf(name: LogName, terms: LogTerms): Queue | undefined {
+    let queue = this.#queues.get(name.id);
+    if (queue) return Object.assign(queue, { terms });
+    if (this.#weight > this.maxBytes) return undefined;
+    queue = {
+      name,
+      terms,
+      events: new Events(),
+      taken: 0,
+      state: 'open',
+      piece: undefined,
+      flushes: [],
+      weight: 0,
+      answeredAt: performance.now(),
+      sending: false,
+    };
+    this.#queues.set(name.id, queue);
+    this.#weigh(queue);
+    void this.#send(queue);
+    return queue;
+  }
+
+  /** Past its bounds a queue loses its oldest, which readers see as a trim of the log. */
+  #append(queue: Queue, chunk: string | Uint8Array): void {
+    const { events, terms } = queue;
+    events.append(chunk);
+    const room = this.maxBytes - this.#weight + queue.weight;
+    events.trim(Math.min(terms.maxBytes + MAX_BURST_BYTES, room));
+    this.#weigh(queue);
+  }
+
+  #flush(queue: Queue): Promise<void> {
+    void this.#send(queue);
+    return new Promise((resolve, reject) => {
+      queue.flushes.push({ upTo: queue.events.last, state: queue.state, resolve, reject });
+    });
+  }
+
+  async #send(queue: Queue): Promise<void> {
+    if (queue.sending) return;
+    queue.sending = true;
+    // Events that are appended together travel together.
+    await Promise.resolve();
+    try {
+      while (this.#isCurrent(queue)) await this.#sendPiece(queue);
+    } catch (error) {
+      for (const { reject } of queue.flushes.splice(0)) reject(error);
+      const hopeless = this.link.closed || performance.now() - queue.answeredAt > MAX_OUTAGE_MS;
+      if (!hopeless) this.#retryLater(queue);
+      else if (this.#isCurrent(queue)) this.discard(queue.name.id);
+    }
+    queue.sending = false;
+  }
+
+  async #sendPiece(queue: Queue): Promise<void> {
+    const piece = (queue.piece ??= this.#takePiece(queue));
+    await this.sender.send(queue.name, queue.terms, piece);
+    if (!this.#isCurrent(queue)) return;
+    queue.piece = undefined;
+    queue.answeredAt = performance.now();
+    queue.events.trim(0, queue.taken);
+    this.#weigh(queue);
+    const stored = ({ upTo, state }: Pick<Queue['flushes'][0], 'upTo' | 'state'>) =>
+      upTo <= queue.taken && (state === 'open' || state === piece.state);
+    while (queue.flushes[0] && stored(queue.flushes[0])) queue.flushes.shift()!.resolve();
+    if (stored({ upTo: queue.events.last, state: queue.state })) this.discard(queue.name.id);
+  }
+
+  #takePiece(queue: Queue): Piece {
+    const { events } = queue;
+    const from = Math.max(queue.taken, events.first);
+    const skipped = from - queue.taken;
+    const { chunks, next } = events.read(from);
+    queue.taken = next;
+    const state = next === events.last ? queue.state : 'open';
+    return { epoch: newVersion(), chunks, state, skipped, number: ++this.#pieces };
+  }
+
+  #retryLater(queue: Queue): void {
+    if (this.#retrying.size === 0) setTimeout(() => this.#retry(), RETRY_MS).unref();
+    this.#retrying.add(queue);
+  }
+
+  #retry(): void {
+    for (const queue of this.#retrying) void this.#send(queue);
+    this.#retrying.clear();
+  }
+
+  #weigh(queue: Queue): void {
+    const weight = BYTES_PER_LOG + queue.events.size;
+    this.#weight += weight - queue.weight;
+    queue.weight = weight;
+  }
+
+  #isCurrent(queue: Queue): boolean {
+    return this.#queues.get(queue.name.id) === queue;
+  }
+}
