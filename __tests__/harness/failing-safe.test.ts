@@ -1,4 +1,6 @@
+import { gzipSync } from 'node:zlib';
 import { describe, expect, test } from '@jest/globals';
+import { InvalidTokenError } from '@modelcontextprotocol/sdk/server/auth/errors.js';
 import express from 'express';
 import request from 'supertest';
 import { harnessGuard } from 'sessionward';
@@ -47,6 +49,12 @@ test('never blocks on a post-tool event, even one that it cannot read', async ()
   expect(await as('gemini').send({ hook_event_name: 'AfterTool' })).toEqual({});
   await post(url, '/gemini', '{').set('X-Hook-Event', 'AfterTool').expect(200, {});
   expect(decisions.map(({ action }) => action)).toEqual(['refuse', 'refuse']);
+});
+
+test('knows a post-tool event that is too large by the start of its body', async () => {
+  const { as } = await guardedApp();
+  const tool_response = 'x'.repeat(16 * MIB);
+  expect(await as('gemini').send({ hook_event_name: 'AfterTool', tool_response })).toEqual({});
 });
 
 test('accepts a body that the app has parsed, and warns once', async () => {
@@ -122,8 +130,58 @@ describe('verifyToken', () => {
     expect((await as('gemini', bearing('broken')).write()).denial).toMatch(/verifyToken failed\.$/);
     expect(process.emitWarning.mock.calls[0][0]).toMatch(/cannot check <token>$/);
     await as('claude', bearing('bad')).plan();
-    await request(url).get('/state?session_id=s1').expect('WWW-Authenticate', 'Bearer').expect(401);
+    await request(url)
+      .get('/state?session_id=s1')
+      .expect('WWW-Authenticate', /^Bearer /)
+      .expect(401);
     expect((await registry.snapshot()).harness.entries).toBe(0);
+  });
+
+  test('checks the token before it reads the body', async () => {
+    const { url, decisions } = await guardedApp({ verifyToken });
+    const body = gzipSync(`[${'{},'.repeat(5_000_000)}{}]`);
+    const send = (token) =>
+      fetch(`${url}/claude`, {
+        method: 'POST',
+        body,
+        headers: { 'Content-Encoding': 'gzip', ...bearing(token).headers },
+      });
+    expect(denialIn(await (await send('bad')).json())).toContain('not valid');
+    expect(denialIn(await (await send('ann-1')).json())).toContain('too many values');
+    expect(decisions.map(({ code }) => code)).toEqual(['invalid_token', 'event_too_large']);
+  });
+
+  test('with a bad token, denies a pre-tool event and no other, whatever its size', async () => {
+    const { as } = await guardedApp({ verifyToken });
+    const { send } = as('gemini', bearing('bad'));
+    for (const content of ['', 'x'.repeat(MIB)]) {
+      for (const hook_event_name of ['AfterTool', 'AfterAgent', 'SessionStart']) {
+        expect(await send({ hook_event_name, tool_input: { content } })).toEqual({});
+      }
+      const tool_input = { hook_event_name: 'AfterTool', content };
+      expect(denialIn(await send({ tool_input, hook_event_name: 'BeforeTool' }))).toContain(
+        'not valid',
+      );
+    }
+  });
+
+  test("takes an MCP SDK's verifier, with its user, its expiry and its error", async () => {
+    const { as, clock, decisions } = await guardedApp({
+      async verifyToken(token) {
+        if (token !== 'good') throw new InvalidTokenError('Unknown token');
+        return { token, clientId: 'cli', scopes: [], expiresAt, extra: { sub: 'ann' } };
+      },
+    });
+    const expiresAt = clock.now / 1000 + 60;
+    await as('claude', bearing('good')).write();
+    await as('claude', bearing('bad')).write();
+    clock.advance(60_000);
+    await as('claude', bearing('good')).write();
+    expect(decisions).toMatchObject([
+      { code: 'allowed', principal: 'ann' },
+      { code: 'invalid_token' },
+      { code: 'invalid_token' },
+    ]);
   });
 });
 
@@ -137,6 +195,20 @@ test.each([
   [{ gates: [{ name: 'g', blocks: [{ path: '!docs/**' }] }] }, 'cannot be negated'],
   [{ gates: [{ name: 'g', blocks: [{ outcome: 'any' }] }] }, 'belongs in "openedBy"'],
   [{ gates: [{ name: 'g', blocks: [{ command: 'rm', path: 'a' }] }] }, 'not both'],
+  [{ gates: [{ name: 'g', blocks: [{ tool: '(?<=a)b' }] }] }, 'use a predicate'],
+  ...[
+    {},
+    { command: undefined },
+    { outcome: 'any' },
+    { harness: 'codex' },
+    { command: '' },
+    { command: ' ' },
+    { tool: '' },
+    { path: '' },
+    { kind: [] },
+    { tool: [] },
+    [],
+  ].map((opener) => [{ gates: [{ ...PLAN, openedBy: [opener] }] }, 'gates[0].openedBy[0]']),
   [{ flood: () => {} }, 'the result of floodGuard()'],
 ])('refuses the options %j at start-up', (options, message) => {
   expect(() => harnessGuard(options)).toThrow(message);

@@ -1,6 +1,10 @@
 import { expect, test } from '@jest/globals';
-import { floodGuard } from 'sessionward';
-import { guardedApp, PLAN, remoteStore } from './guarded-app.js';
+import express from 'express';
+import { floodGuard, harnessGuard } from 'sessionward';
+import { testRegistry } from '../support/registry.js';
+import { remoteStore } from '../support/remote-store.js';
+import { serve } from '../support/serve.js';
+import { guardedApp, PLAN, playHarness } from './guarded-app.js';
 
 const withFlood = (limits, options = {}, registryOptions = {}) =>
   guardedApp(
@@ -63,10 +67,30 @@ test('announces an MCP call that it lets through, as paid only if it was charged
   };
 
   const caller = { session: 's1', agent: 'a1' };
-  const paid = { guard: 'flood-1', decision: expect.objectContaining({ count: 1 }) };
+  const paid = { guard: expect.any(String), decision: expect.objectContaining({ count: 1 }) };
   expect(await announced(await agent.mcp('charged'))).toEqual({ ...caller, paid });
   expect(await announced(await agent.mcp('free'))).toEqual(caller);
   expect(await announced(await agent.mcp('over-budget'))).toEqual(caller);
   expect(await announced(await agent.mcp('gated'))).toBeUndefined();
   expect(await announced(await agent.shell('ls'))).toBeUndefined();
+});
+
+test.each([
+  ['subagent', undefined, (name) => ({ agent_id: name })],
+  [
+    'user',
+    (principal) => ({ principal }),
+    (name) => ({ headers: { Authorization: `Bearer ${name}` } }),
+  ],
+])('mounted in front as well, it blocks the looping %s alone', async (_, verifyToken, named) => {
+  const { registry } = testRegistry();
+  const flood = floodGuard({ registry, blockAfter: 2 });
+  const url = await serve(express().use(flood, harnessGuard({ registry, flood, verifyToken })));
+  const allowed = [];
+  for (const name of ['loop', 'loop', 'loop', 'calm']) {
+    const call = await playHarness(url, 'claude', named(name)).shell('ls');
+    allowed.push(call.denial === undefined);
+    await call.succeed();
+  }
+  expect(allowed).toEqual([true, true, false, true]);
 });

@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import express from 'express';
 import request from 'supertest';
-import { harnessGuard, memoryStore, StoreUnavailableError } from 'sessionward';
+import { harnessGuard } from 'sessionward';
 import { testLogin, testRegistry } from '../support/registry.js';
 import { serve } from '../support/serve.js';
 
@@ -120,28 +120,4 @@ export async function guardedApp(options = {}, registryOptions = {}) {
     .use('/hooks', harnessGuard({ registry, ...given }));
   const url = `${await serve(app)}/hooks`;
   return { ...context, url, as: (harness, session) => playHarness(url, harness, session) };
-}
-
-/** A store that answers later, as Redis does, and that can be taken down or held up. */
-export function remoteStore() {
-  const memory = memoryStore();
-  const control = { down: false, beforeWrite: undefined };
-  const later =
-    (target, name) =>
-    async (...args) => {
-      await new Promise(setImmediate);
-      if (name === 'write') await control.beforeWrite?.(args[2]);
-      if (control.down) throw new StoreUnavailableError('down');
-      return target[name](...args);
-    };
-  const remote = (target, names) =>
-    Object.fromEntries(names.map((name) => [name, later(target, name)]));
-  const store = {
-    ...memory,
-    shared: true,
-    counters: remote(memory.counters, ['charge', 'dropSession', 'usage']),
-    records: (...args) =>
-      remote(memory.records(...args), ['read', 'write', 'delete', 'list', 'usage']),
-  };
-  return { store, control };
 }

@@ -79,6 +79,35 @@ describe('the generated command', () => {
     expect([status, denialIn(JSON.parse(stdout))]).toEqual([0, expect.stringContaining(PLAN.hint)]);
   });
 
+  test.each([
+    ['127.0.0.1', 'guard'],
+    ['LocalHost', 'guard'],
+    ['app.localhost', 'guard'],
+    ['hooks.invalid', 'proxy'],
+  ])('with a proxy in the environment, sends a hook for %s to the %s', async (host, receiver) => {
+    const answering = (name) => serve(express().use((_req, res) => res.json({ name })));
+    const [guard, proxy] = [await answering('guard'), await answering('proxy')];
+    const options = { url: guard.replace('127.0.0.1', host), tokenEnv: 'T' };
+    const { stdout } = await runHook('PreToolUse', options, {
+      T: 't',
+      http_proxy: proxy,
+      ALL_PROXY: proxy,
+    });
+    expect(JSON.parse(stdout)).toEqual({ name: receiver });
+  });
+
+  test.each([
+    ['[::1]', true],
+    ['[::ffff:127.0.0.1]', true],
+    ['127.1', true],
+    ['0.0.0.0', true],
+    ['127.example.com', false],
+    ['localhost.example.com', false],
+  ])('takes %s for this machine: %s', (host, local) => {
+    const { command } = handlerOf(hookConfig('codex', { url: `http://${host}` }), 'PreToolUse');
+    expect(command.includes('--noproxy')).toBe(local);
+  });
+
   test('keeps every character of the URL as text', async () => {
     const path = '/a b/\'$(exit 9)"`x`;{1,2}!';
     const server = await serve(express().use((req, res) => res.json({ url: req.url })));

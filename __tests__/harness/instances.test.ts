@@ -1,10 +1,20 @@
 import { expect, test } from '@jest/globals';
 import request from 'supertest';
 import { describeRedis, useRedis } from '../support/redis.js';
-import { guardedApp, PLAN, remoteStore, TESTS } from './guarded-app.js';
+import { remoteStore } from '../support/remote-store.js';
+import { guardedApp, PLAN, TESTS } from './guarded-app.js';
 
 async function twoInstances(gates) {
-  const { store, control } = remoteStore();
+  const { store: remote, link: control } = remoteStore();
+  function records(...share) {
+    const { write, ...rest } = remote.records(...share);
+    const heldWrite = async (...args) => {
+      await control.beforeWrite?.(args[2]);
+      return write(...args);
+    };
+    return { ...rest, write: heldWrite };
+  }
+  const store = { ...remote, records };
   const apps = [await guardedApp({ gates }, { store }), await guardedApp({ gates }, { store })];
   return { apps, control, one: apps[0].as('claude'), two: apps[1].as('claude') };
 }
@@ -65,6 +75,13 @@ test('denies an edit whose close could not be stored', async () => {
   await one.run('npm test');
   control.beforeWrite = ({ when }) => (control.down = when !== undefined);
   expect((await one.write()).denial).toContain('store is unavailable');
+});
+
+test('takes no other error of the store for an outage', async () => {
+  const { apps, control, one } = await twoInstances([TESTS]);
+  control.beforeWrite = () => JSON.parse('{');
+  expect((await one.shell('ls')).denial).toContain('its log has the cause');
+  expect(apps.flatMap(({ warnings }) => warnings)).toEqual(['check_failed']);
 });
 
 test('with the store down, tries a relative glob from every folder above cwd', async () => {

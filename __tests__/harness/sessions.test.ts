@@ -79,7 +79,7 @@ test('keeps no tool input or output, in the store or in events', async () => {
   await agent.shell('npm test secret');
   await agent.run('npm test -- secret', { tool_response: { llmContent: 'Output: secret' } });
   const stored = JSON.stringify([
-    store.records('harness').list(undefined, 9, clock.now),
+    await store.records('harness').list(undefined, 9, clock.now),
     decisions,
   ]);
   expect(stored).toContain('npm test');

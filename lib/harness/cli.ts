@@ -1,8 +1,9 @@
 #!/usr/bin/env node
 import { parseArgs } from 'node:util';
-import { type HarnessName, hookConfig } from './hook-config.js';
+import { dialectNamed, DIALECTS, type HarnessName } from './dialects/index.js';
+import { hookConfig } from './hook-config.js';
 
-const USAGE = `Usage: sessionward hooks <claude|codex|gemini> --url URL [options]
+const USAGE = `Usage: sessionward hooks <${DIALECTS.map(({ name }) => name).join('|')}> --url URL [options]
 
 Prints the settings that send a harness's hooks to harnessGuard.
 
@@ -11,9 +12,9 @@ Prints the settings that send a harness's hooks to harnessGuard.
   --timeout-ms N     how long a hook waits (default: 10000)
   --fail-open        let tools run when the guard cannot be reached
 
-They belong in .claude/settings.json, .codex/hooks.json or .gemini/settings.json.`;
+They belong in the harness's settings file:
 
-const CODEX_NOTE = 'Codex skips a hook silently until you have trusted it in /hooks.';
+${DIALECTS.map(({ name, settingsFile }) => `  ${name.padEnd(19)}${settingsFile}`).join('\n')}`;
 
 function main(): void {
   const { values, positionals } = parseArgs({
@@ -40,7 +41,8 @@ function main(): void {
     failOpen: values['fail-open'],
   });
   console.log(JSON.stringify(config, null, 2));
-  if (harness === 'codex') console.error(CODEX_NOTE);
+  const note = dialectNamed(harness)?.setupNote;
+  if (note) console.error(note);
 }
 
 try {

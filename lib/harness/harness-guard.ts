@@ -1,21 +1,32 @@
 import { type Request, type RequestHandler, type Response, Router } from 'express';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
-import { type JsonBody, jsonBodyReader } from '../http/json-body.js';
-import { FOREIGN_ORIGIN } from '../http/origin.js';
-import { sendProblem } from '../http/respond.js';
-import { Refusal as Refused } from '../refusal.js';
-import { claude } from './dialects/claude.js';
-import { codex } from './dialects/codex.js';
-import type { Dialect } from './dialects/dialect.js';
-import { gemini } from './dialects/gemini.js';
+import { jsonBodyReader, startOfBody } from '../http/json-body.js';
+import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
+import { sendJson, sendProblem } from '../http/respond.js';
+import { Refusal, storeUnavailable } from '../refusal.js';
+import { budgetOwnerOf, type Caller } from '../registry/caller.js';
+import { bearerOf } from '../registry/credentials.js';
+import { idOf } from '../registry/identity.js';
+import { StoreUnavailableError } from '../store/contract.js';
+import type { Decision } from './dialects/dialect.js';
+import { DIALECTS } from './dialects/index.js';
 import { neutral, payloadOfQuery } from './dialects/neutral.js';
-import { answerHook } from './hook.js';
-import { type HarnessGuardOptions, parseHarnessOptions } from './options.js';
-import { Refusal } from './refusal.js';
-import { reportSessions } from './session-state.js';
-import { sendState } from './state-route.js';
+import { payloadOfStart, phaseOf, readEvent, type Route } from './event.js';
+import { PredicateError } from './gates/matcher.js';
+import { EVENT_HEADER } from './hook-handlers.js';
+import { answerEvent } from './judge.js';
+import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
+import { reportSessions, stateOf } from './state.js';
 
-const MAX_BODY_BYTES = 16 * 2 ** 20;
+const readBody = jsonBodyReader(16 * 2 ** 20);
+
+const CHECK: Route = { dialect: neutral, phase: 'pre' };
+const ROUTES = new Map<string, Route>([
+  ...DIALECTS.map((dialect) => [`/${dialect.name}`, { dialect }] as const),
+  ['/session-start', { dialect: neutral, phase: 'start' }],
+  ['/check', CHECK],
+  ['/post-tool', { dialect: neutral, phase: 'post' }],
+]);
 
 /**
  * Answers the hooks of Claude Code, Codex, Gemini CLI and other harnesses with one set of gates
@@ -33,64 +44,146 @@ const MAX_BODY_BYTES = 16 * 2 ** 20;
  */
 export function harnessGuard(options?: HarnessGuardOptions): Router {
   const settings = parseHarnessOptions(options);
-  const { core, allowsOrigin, verifyToken } = settings;
-  const readBody = jsonBodyReader(MAX_BODY_BYTES);
+  const { core, flood, allowsOrigin, checkBearer } = settings;
   core.attach({
-    verifiesTokens: verifyToken !== undefined,
+    verifiesTokens: checkBearer !== undefined,
     report: (snapshot) => reportSessions(settings, snapshot),
   });
 
-  function payloadOf(body: JsonBody | Refused, req: Request): unknown {
-    if (body instanceof Refused) {
-      const code = body.code === 'body_too_large' ? 'event_too_large' : 'malformed_event';
-      throw new Refusal(code, body.detail);
+  /** With no route, it serves the state. */
+  function handlerOf(route?: Route): RequestHandler {
+    async function serve(req: Request, res: Response): Promise<void> {
+      if (flood) await flood.takeOver(req);
+      const posted = req.method === 'POST';
+      if (!allowsOrigin(req, route && !posted ? pageBehind(req) : undefined)) {
+        return send(res, FOREIGN_ORIGIN);
+      }
+      if (!posted) res.setHeader('Cache-Control', 'no-store');
+      send(res, await (route ? answerHook(settings, route, req, res) : answerState(settings, req)));
     }
-    if (body.parsedByApp) {
-      core.warnings.warn(
-        'hook_body_already_parsed',
-        "A body parser runs before harnessGuard, so that parser's size limit applies, and a " +
-          'large edit may be refused. Mount harnessGuard first.',
-        req,
-      );
-    }
-    return body.value;
-  }
-
-  function posted(dialect: Dialect): RequestHandler {
-    return (req, res) => {
+    return (req, res, next) => {
       useDictionaryMode(req, res);
-      if (!allowsOrigin(req)) return sendProblem(res, FOREIGN_ORIGIN);
-      void Promise.all([readBody(req, res, ''), settings.flood?.takeOver(req)]).then(([body]) =>
-        answerHook(settings, dialect, req, res, () => payloadOf(body, req)),
-      );
+      serve(req, res).catch(next);
     };
   }
 
-  function queried(answer: (req: Request, res: Response, query: URLSearchParams) => void) {
-    return (req: Request, res: Response) => {
-      if (!allowsOrigin(req)) return sendProblem(res, FOREIGN_ORIGIN);
-      res.setHeader('Cache-Control', 'no-store');
-      // `req.query` has whatever shape the app's own query parser gives it.
-      answer(req, res, new URLSearchParams(/\?(.*)/s.exec(req.url)?.[1]));
-    };
+  const router = Router({ mergeParams: true });
+  for (const [path, route] of ROUTES) router.post(path, handlerOf(route));
+  return router.get('/check', handlerOf(CHECK)).get('/state', handlerOf());
+}
+
+/** Whatever goes wrong, a pre-tool event gets 200 and a deny, since an error would let it run. */
+async function answerHook(settings: HarnessSettings, route: Route, req: Request, res: Response) {
+  const { core, dryRun } = settings;
+  const eventHeader = req.headers[EVENT_HEADER];
+  let caller: Caller | undefined;
+  let payload: unknown;
+
+  async function answer(): Promise<object | Refusal> {
+    const verified = await authenticate(settings, req);
+    if (verified instanceof Refusal) return verified;
+    caller = verified;
+    const read = await payloadOf(settings, req, res, budgetOwnerOf(caller));
+    if (read instanceof Refusal) return read;
+    payload = read;
+    const event = readEvent(route, payload, eventHeader);
+    if (event instanceof Refusal) return event;
+
+    // The route and `identify` come before the payload.
+    const { session = event.session, agent = event.agent } = caller;
+    if (session !== undefined)
+      return answerEvent(settings, event, { ...caller, session, agent }, req);
+    return new Refusal('malformed_event', `The event has no "${route.dialect.fields.session}".`);
   }
 
-  const check = neutral('pre');
-  return Router({ mergeParams: true })
-    .post('/claude', posted(claude))
-    .post('/codex', posted(codex))
-    .post('/gemini', posted(gemini))
-    .post('/session-start', posted(neutral('start')))
-    .post('/check', posted(check))
-    .post('/post-tool', posted(neutral('post')))
-    .get(
-      '/check',
-      queried((req, res, query) =>
-        answerHook(settings, check, req, res, () => payloadOfQuery(query)),
-      ),
-    )
-    .get(
-      '/state',
-      queried((req, res, query) => void sendState(settings, req, res, query)),
+  const result = await answer().catch((error: unknown) => refusalOf(settings, error, req));
+  if (!(result instanceof Refusal)) return result;
+
+  payload ??= req.body ?? payloadOfStart(route, await startOfBody(req));
+  // An event that cannot be told apart may be a pre-tool one.
+  const holdsTool = (phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre';
+  if (!holdsTool && route.phase) return result;
+  const { code, detail } = result as Refusal;
+  const action = holdsTool ? 'deny' : 'refuse';
+  core.decisions.report({ part: 'harness', action, code, dryRun }, caller ?? {}, req);
+  // A harness shows an error to its user, or acts on it.
+  if (!holdsTool) return {};
+  const reason = `This call could not be checked, so it is denied. ${detail}`;
+  const decision: Decision = dryRun ? { action: 'allow' } : { action: 'deny', code, reason };
+  return route.dialect.answer(decision);
+}
+
+async function answerState(settings: HarnessSettings, req: Request): Promise<object | Refusal> {
+  try {
+    const caller = await authenticate(settings, req);
+    if (caller instanceof Refusal) return caller;
+    return await stateOf(settings, caller, caller.session ?? idOf(queryOf(req).get('session_id')));
+  } catch (error) {
+    return refusalOf(settings, error, req);
+  }
+}
+
+/** With `verifyToken`, a missing or bad bearer token is refused, in words for the model. */
+async function authenticate(
+  { core, checkBearer }: HarnessSettings,
+  req: Request,
+): Promise<Caller | Refusal> {
+  const grant = checkBearer && (await checkBearer(bearerOf(req), req));
+  if (!(grant instanceof Refusal)) return core.callers.callerOf(req, grant);
+  const { code, detail } = grant;
+  if (code === 'verify_token_failed')
+    return new Refusal(code, "The server's verifyToken failed.", grant);
+  const advice = "Tell the user to check the variable that the hook's tokenEnv names.";
+  if (code !== 'token_required') return new Refusal(code, `${detail} ${advice}`, grant);
+  return new Refusal('invalid_token', `The request has no bearer token. ${advice}`, grant);
+}
+
+/** Gives what the client sent, which may be any JSON, or a `Refusal`. */
+async function payloadOf(
+  { core }: HarnessSettings,
+  req: Request,
+  res: Response,
+  owner: string,
+): Promise<unknown> {
+  if (req.method !== 'POST') return payloadOfQuery(queryOf(req));
+  const body = await readBody(req, res, owner);
+  if (body instanceof Refusal) {
+    if (body.code === 'too_many_bodies') return body;
+    return new Refusal(
+      body.code === 'body_too_large' ? 'event_too_large' : 'malformed_event',
+      body.detail,
     );
+  }
+  if (body.parsedByApp) {
+    core.warnings.warn(
+      'hook_body_already_parsed',
+      "A body parser runs before harnessGuard, so that parser's size limit applies, and a " +
+        'large edit may be refused. Mount harnessGuard first.',
+      req,
+    );
+  }
+  return body.value;
+}
+
+/** `req.query` has whatever shape the app's own query parser gives it. */
+function queryOf({ url }: Request): URLSearchParams {
+  return new URLSearchParams(/\?(.*)/s.exec(url)?.[1]);
+}
+
+/** The app's own error goes to its log, and never to the model. */
+function refusalOf({ core }: HarnessSettings, error: unknown, req: Request): Refusal {
+  if (error instanceof StoreUnavailableError) return storeUnavailable();
+  if (error instanceof PredicateError) {
+    core.warnings.fault('matcher_failed', 'A matcher failed', error.cause ?? error, req);
+    return new Refusal('matcher_failed', error.message);
+  }
+  core.warnings.fault('check_failed', 'A hook could not be checked', error, req);
+  return new Refusal('check_failed', 'The server failed; its log has the cause.');
+}
+
+/** The app's own time-out middleware may have answered while a rule ran. */
+function send(res: Response, answer: object | Refusal): void {
+  if (res.headersSent) return;
+  if (answer instanceof Refusal) sendProblem(res, answer as Refusal);
+  else sendJson(res, 200, JSON.stringify(answer));
 }

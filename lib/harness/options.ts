@@ -2,11 +2,11 @@ import { z } from 'zod';
 import { allowedOriginsOption } from '../http/origin.js';
 import { callback, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
-import { SESSION_IDLE_MS } from '../registry/harness-sessions.js';
 import { type Registry, registryOption } from '../registry/registry.js';
-import type { VerifyToken } from '../registry/bearer.js';
+import { bearerCheck, type VerifyToken } from '../registry/bearer.js';
 import { type Gate, gatesOption } from './gates/gate.js';
 import type { Rule } from './rules.js';
+import { SESSION_IDLE_MS, Sessions } from './sessions.js';
 
 export interface HarnessGuardOptions {
   /** Default: `defaultRegistry`. */
@@ -67,6 +67,18 @@ const schema = z.strictObject({
 export type HarnessSettings = ReturnType<typeof parseHarnessOptions>;
 
 export function parseHarnessOptions(options: HarnessGuardOptions | undefined) {
-  const { registry, allowedOrigins, ...given } = parseOptions('harnessGuard', schema, options);
-  return { ...given, core: registry, allowsOrigin: allowedOrigins };
+  const {
+    registry: core,
+    allowedOrigins,
+    verifyToken,
+    ...given
+  } = parseOptions('harnessGuard', schema, options);
+  const checkBearer = verifyToken && bearerCheck(core, verifyToken, 'hooks');
+  return {
+    ...given,
+    core,
+    sessions: core.part(Sessions),
+    allowsOrigin: allowedOrigins,
+    checkBearer,
+  };
 }

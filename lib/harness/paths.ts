@@ -1,11 +1,14 @@
 import { posix, win32 } from 'node:path';
-import { Refusal } from './refusal.js';
+import { Refusal } from '../refusal.js';
 
 export const MAX_PATH_LENGTH = 4096;
 const MAX_TOTAL_LENGTH = 256 * 1024;
 const PATH_FIELDS = ['file_path', 'filePath', 'notebook_path', 'absolute_path', 'dir_path', 'path'];
 const PATH_LIST_FIELDS = ['paths', 'include'];
 const PATCH_HEADER = /^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):([^\n]*)/;
+
+/** No script stacks so many marks on a letter (UAX #15), and sorting them takes quadratic time. */
+const HEAP_OF_MARKS = /(\p{M}{31,})/u;
 
 export function isWindowsPath(path: string): boolean {
   return /^(?:[a-z]:[\\/]|\\\\)/i.test(path);
@@ -31,19 +34,36 @@ export function pathsInPatch(patch: string): string[] {
   return paths;
 }
 
-export function resolvePaths(paths: string[], cwd: string | undefined): string[] {
-  let total = 0;
-  return paths.map((path) => {
-    total += path.length + (cwd?.length ?? 0);
-    if (path.length <= MAX_PATH_LENGTH && total <= MAX_TOTAL_LENGTH) return resolvePath(path, cwd);
-    const limits = `${MAX_PATH_LENGTH} characters each, and ${MAX_TOTAL_LENGTH} in all`;
-    throw new Refusal('event_too_large', `The call's paths are longer than ${limits}.`);
-  });
+export function resolvePaths(paths: string[], cwd: string | undefined): string[] | Refusal {
+  const total = paths.reduce((sum, path) => sum + path.length + (cwd?.length ?? 0), 0);
+  if (total <= MAX_TOTAL_LENGTH && paths.every((path) => path.length <= MAX_PATH_LENGTH)) {
+    return paths.map((path) => resolvePath(path, cwd));
+  }
+  const limits = `${MAX_PATH_LENGTH} characters each, and ${MAX_TOTAL_LENGTH} in all`;
+  return new Refusal('event_too_large', `The call's paths are longer than ${limits}.`);
 }
 
 /** Gives forward slashes, and composed accents where macOS may have given them apart. */
 export function resolvePath(path: string, cwd: string | undefined): string {
-  return resolveAsClient(path, cwd).normalize();
+  const pieces = resolveAsClient(path, cwd).split(HEAP_OF_MARKS);
+  return pieces.map((piece, index) => (index % 2 === 0 ? piece.normalize() : piece)).join('');
+}
+
+/** The names on the way to a folder, for `offsetsUnder`. */
+export function namesOf(folder: string): string[] {
+  return resolvePath('.', folder).toLowerCase().replace(/\/$/, '').split('/');
+}
+
+/** Where a resolved path goes on after each of those names, for as long as it follows them. */
+export function offsetsUnder(names: string[], path: string): number[] {
+  const offsets: number[] = [];
+  let start = 0;
+  for (const name of names) {
+    const end = path.indexOf('/', start);
+    if (end < 0 || path.slice(start, end).toLowerCase() !== name) break;
+    offsets.push((start = end + 1));
+  }
+  return offsets;
 }
 
 /** Follows the client's path style, and never this server's. */

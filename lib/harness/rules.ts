@@ -1,7 +1,9 @@
+import type { Request } from 'express';
 import { z } from 'zod';
 import { type Awaitable, isPending } from '../awaitable.js';
 import type { Call, ToolCall } from './call.js';
-import type { Decision } from './decision.js';
+import type { Objection } from './dialects/dialect.js';
+import type { HarnessSettings } from './options.js';
 
 export type RuleResult = undefined | { deny: string } | { ask: string };
 
@@ -14,78 +16,73 @@ export type RuleResult = undefined | { deny: string } | { ask: string };
  */
 export type Rule = (call: ToolCall) => Awaitable<RuleResult | void>;
 
-export interface RuleContext {
-  timeoutMs: number;
-  /** Calls the listener if the harness stops waiting, until the result is called. */
-  onHangUp(listener: () => void): () => void;
-  onError(error: unknown): void;
+export interface Ruling {
+  objection: Objection | undefined;
+  /** A rule was async, so the gates may have changed meanwhile. */
+  waited: boolean;
 }
 
+const OVERDUE = Symbol('overdue');
 const resultSchema = z.strictObject({ deny: z.string().nullish(), ask: z.string().nullish() });
 
 /** Runs the rules in order, under one deadline. The first deny wins, else the first ask. */
-export function runRules(
-  rules: readonly Rule[],
+export async function runRules(
+  { core, rules, ruleTimeoutMs }: HarnessSettings,
   call: Call,
-  context: RuleContext,
-): Awaitable<Decision | undefined> {
-  let asked: Decision | undefined;
-  let overdue = false;
-
-  function fail(index: number, error: unknown): Decision {
-    if (!overdue) context.onError(error);
-    const reason = `The server's rule ${index + 1} failed, so this call is denied.`;
-    return { action: 'deny', code: 'rule_failed', reason };
-  }
-
-  function heed(result: unknown, index: number): Awaitable<Decision | undefined> {
-    if (overdue) return undefined;
-    if (result === undefined || result === null) return runFrom(index + 1);
-    const { data } = resultSchema.safeParse(result);
-    if (!data)
-      return fail(index, 'It returned neither undefined, { deny: text } nor { ask: text }.');
-    if (typeof data.deny === 'string') return ruled('deny', data.deny);
-    if (typeof data.ask === 'string') asked ??= ruled('ask', data.ask);
-    return runFrom(index + 1);
-  }
-
-  function runFrom(index: number): Awaitable<Decision | undefined> {
-    const rule = rules[index];
-    if (!rule) return asked;
-    let result: ReturnType<Rule>;
+  req: Request,
+): Promise<Ruling> {
+  let objection: Objection | undefined;
+  let deadline: ReturnType<typeof startDeadline> | undefined;
+  for (const [index, rule] of rules.entries()) {
     try {
-      result = rule(call);
+      let result: unknown = rule(call);
+      if (isPending(result)) {
+        deadline ??= startDeadline(ruleTimeoutMs, call, req);
+        result = await Promise.race([deadline.passed, result]);
+      }
+      const given = objectionIn(result, ruleTimeoutMs);
+      if (!objection || given?.action === 'deny') objection = given;
     } catch (error) {
-      return fail(index, error);
+      core.warnings.warn('rule_failed', `A rule failed: ${String(error)}`, req);
+      const reason = `The server's rule ${index + 1} failed, so this call is denied.`;
+      objection = { action: 'deny', code: 'rule_failed', reason };
     }
-    if (!isPending(result)) return heed(result, index);
-    return Promise.resolve(result).then(
-      (value) => heed(value, index),
-      (error: unknown) => fail(index, error),
-    );
+    if (objection?.action === 'deny') break;
   }
-
-  const decision = runFrom(0);
-  if (!isPending(decision)) return decision;
-  return new Promise((resolve, reject) => {
-    const stopListening = context.onHangUp(giveUp);
-    const timer = setTimeout(giveUp, context.timeoutMs);
-    function stopWaiting(): void {
-      clearTimeout(timer);
-      stopListening();
-    }
-    function giveUp(): void {
-      overdue = true;
-      stopWaiting();
-      const reason = `The server's rules gave no answer in ${context.timeoutMs} ms (ruleTimeoutMs), so this call is denied.`;
-      resolve({ action: 'deny', code: 'rule_timeout', reason });
-      call.abort();
-    }
-    void Promise.resolve(decision).finally(stopWaiting).then(resolve, reject);
-  });
+  deadline?.cancel();
+  return { objection, waited: deadline !== undefined };
 }
 
-/** Codex runs a tool whose deny has no reason. */
-function ruled(action: 'deny' | 'ask', reason: string): Decision {
-  return { action, code: 'rule', reason: reason.trim() || "A rule of the server's objects." };
+/** It also passes when the harness stops waiting. */
+function startDeadline(ms: number, call: Call, { res }: Request) {
+  let giveUp!: () => void;
+  const passed = new Promise((resolve) => {
+    giveUp = () => {
+      resolve(OVERDUE);
+      call.abort();
+    };
+  });
+  const timer = setTimeout(giveUp, res?.closed ? 0 : ms);
+  res?.once('close', giveUp);
+  function cancel(): void {
+    clearTimeout(timer);
+    res?.off('close', giveUp);
+  }
+  return { passed, cancel };
+}
+
+function objectionIn(result: unknown, timeoutMs: number): Objection | undefined {
+  if (result === undefined || result === null) return undefined;
+  if (result === OVERDUE) {
+    const reason = `The server's rules gave no answer in ${timeoutMs} ms (ruleTimeoutMs), so this call is denied.`;
+    return { action: 'deny', code: 'rule_timeout', reason };
+  }
+  const { data } = resultSchema.safeParse(result);
+  if (!data)
+    throw new TypeError('It returned neither undefined, { deny: text } nor { ask: text }.');
+  const action = typeof data.deny === 'string' ? 'deny' : 'ask';
+  const words = data[action];
+  if (typeof words !== 'string') return undefined;
+  // Codex runs a tool whose deny has no reason.
+  return { action, code: 'rule', reason: words.trim() || "A rule of the server's objects." };
 }

@@ -27,9 +27,21 @@ export const allowedOriginsOption = z
   .optional()
   .transform((origins) => {
     const listed = origins && new Set(origins);
-    return function allowsOrigin({ headers }: IncomingMessage): boolean {
-      if (headers.origin === undefined) return true;
-      if (listed) return listed.has(headers.origin.toLowerCase());
-      return LOOPBACK_ORIGIN.test(headers.origin);
+    return function allowsOrigin({ headers }: IncomingMessage, page = headers.origin): boolean {
+      if (page === undefined) return true;
+      return listed ? listed.has(page.toLowerCase()) : LOOPBACK_ORIGIN.test(page);
     };
   });
+
+/**
+ * The origin of the page behind a GET, for a route on which that changes state. An image, a frame,
+ * a link or a form sends no `Origin`, may hide its `Referer`, and over plain HTTP has no Sec-Fetch
+ * headers. No page can change the User-Agent that they send.
+ */
+export function pageBehind({ headers }: IncomingMessage): string | undefined {
+  const { origin, referer = '', 'user-agent': agent = '' } = headers;
+  // PowerShell's web client also calls itself Mozilla.
+  const saysBrowser = agent.startsWith('Mozilla/') && !agent.includes('PowerShell/');
+  if (origin !== undefined || !(saysBrowser || headers['sec-fetch-site'])) return origin;
+  return URL.canParse(referer) ? new URL(referer).origin : 'null';
+}

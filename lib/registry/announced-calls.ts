@@ -29,20 +29,35 @@ export class AnnouncedCalls {
   async announce(caller: Caller, callId: string, paid: AnnouncedCall['paid']): Promise<void> {
     const { owner, tenant, session, agent } = caller;
     const set = { call: JSON.stringify({ session, agent, paid } satisfies AnnouncedCall) };
-    await this.#write(owner, callId, { replace: true, set, ttlMs: TTL_MS, session, tenant });
+    await this.#write(owner, keyOf(callId, tenant), {
+      replace: true,
+      set,
+      ttlMs: TTL_MS,
+      session,
+      tenant,
+    });
   }
 
   /** Who made the call. Only the first to ask gets `paid`, so a repeated id is not free. */
-  async redeem({ owner }: Caller, callId: string): Promise<AnnouncedCall | undefined> {
+  async redeem({ owner, tenant }: Caller, callId: string): Promise<AnnouncedCall | undefined> {
     const change = { when: 'present', add: { uses: 1 }, ttlMs: TTL_MS } as const;
-    const written = await this.#write(owner, callId, change);
+    let written = await this.#write(owner, keyOf(callId, tenant), change);
+    // A call that was announced under no tenant belongs to any.
+    if (written?.outcome === 'unmet' && tenant !== undefined) {
+      written = await this.#write(owner, keyOf(callId), change);
+    }
     if (written?.outcome !== 'written') return undefined;
     const call = JSON.parse(written.fields.call as string) as AnnouncedCall;
     return written.fields.uses === 1 ? call : { ...call, paid: undefined };
   }
 
-  #write(owner: string, callId: string, change: Change): Promise<Written | undefined> {
-    const key = idOf(callId) ?? '';
+  #write(owner: string, key: string, change: Change): Promise<Written | undefined> {
     return this.#records.write(owner, key, change, this.now()).catch(() => undefined);
   }
+}
+
+/** A guessed tenant has no part in it, since a hook and its call may come under different hosts. */
+function keyOf(callId: string, tenant?: string): string {
+  const id = idOf(callId) ?? '';
+  return tenant === undefined ? id : JSON.stringify([tenant, id]);
 }

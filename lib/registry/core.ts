@@ -5,17 +5,14 @@ import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.j
 import { AnnouncedCalls } from './announced-calls.js';
 import { Callers, type Identify } from './caller.js';
 import { Decisions } from './decisions.js';
-import type { HarnessSessionState } from './harness-state.js';
 import { Warnings } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
-const MAX_HARNESS_SESSIONS = 50_000;
 const ENDED_CHANNEL = 'session-ended';
 
 export interface Snapshot {
   idempotency: Usage;
   flood: Usage;
-  harness: Usage & { sessions: HarnessSessionState[] };
   /** `entries` are the sessions that can be served or rebuilt; `live` ones hold a server. */
   mcp: Usage & { live: number };
   /** The streams of all the parts. */
@@ -57,7 +54,6 @@ export class Core {
   readonly decisions: Decisions;
   readonly announcedCalls: AnnouncedCalls;
   readonly idempotencyRecords;
-  readonly harnessRecords;
   readonly #parts = new Set<Part>();
   readonly #sharedParts = new Map<unknown, Part>();
   readonly #serials = new Map<string, number>();
@@ -73,7 +69,6 @@ export class Core {
     this.decisions = new Decisions(now, this.warnings);
     this.announcedCalls = new AnnouncedCalls(store, now);
     this.idempotencyRecords = store.records('idempotency', { maxBytes: MAX_IDEMPOTENCY_BYTES });
-    this.harnessRecords = store.records('harness', { maxEntries: MAX_HARNESS_SESSIONS });
   }
 
   /** Counts the things of one kind that have been made on this registry, from 1. */
@@ -97,7 +92,7 @@ export class Core {
   }
 
   /** This registry's one part of a kind, which is made and attached when it is first asked for. */
-  part<Kind extends Part>(Class: new (core: Core) => Kind): Kind {
+  part<Kind extends object>(Class: new (core: Core) => Kind): Kind {
     let part = this.#sharedParts.get(Class);
     if (!part) {
       this.#sharedParts.set(Class, (part = new Class(this)));

@@ -1,26 +1,7 @@
 import { z } from 'zod';
-import { callback, parseOptions } from '../options.js';
-import type { Store } from '../store/contract.js';
-import { memoryStore } from '../store/memory/index.js';
-import { UNKNOWN_ADDRESS } from './address.js';
-import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './caller.js';
-import { Core, type Snapshot } from './core.js';
+import type { Caller, CallerLike } from './caller.js';
+import type { Core, Snapshot } from './core.js';
 import type { DecisionListener } from './decisions.js';
-import { markGate } from './gate-marks.js';
-
-export interface RegistryOptions {
-  /**
-   * Says who is calling. A field that it leaves out keeps its default source.
-   *
-   * @example
-   * identify: (req) => ({ principal: req.res?.locals.accountId })
-   */
-  identify?: Identify;
-  /** Where state is kept. Default: `memoryStore()`. */
-  store?: Store;
-  /** The clock, in milliseconds. Default: `Date.now`. */
-  now?: () => number;
-}
 
 export interface Registry {
   /** Who is calling, as all four parts see it. */
@@ -40,61 +21,14 @@ export interface Registry {
   close(): Promise<void>;
 }
 
-const schema = z.strictObject({
-  identify: callback<Identify>().optional(),
-  store: z
-    .custom<Store>(
-      (store) => typeof (store as Partial<Store> | null)?.records === 'function',
-      'expected the result of memoryStore() or redisStore()',
-    )
-    .optional(),
-  now: callback<() => number>().optional(),
-});
+export const cores = new WeakMap<Registry, Core>();
 
-const cores = new WeakMap<Registry, Core>();
+/** The registry of every part that is given none. It is made above this folder, as it needs parts. */
+export let defaultRegistry: Registry;
 
-/**
- * Creates the state that the four parts share.
- *
- * @example
- * const registry = createRegistry();
- * registry.on('decision', (event) => console.log(event.part, event.action));
- * app.use(idempotencyKey({ registry }), floodGuard({ registry }));
- */
-export function createRegistry(options?: RegistryOptions): Registry {
-  const settings = parseOptions('createRegistry', schema, options);
-  const { store = memoryStore(), now = () => Date.now(), identify } = settings;
-  const core = new Core(store, now, identify);
-  const callerOf = (source: CallerLike) => core.callers.callerOf(source);
-  let closing: Promise<void> | undefined;
-
-  const registry: Registry = {
-    callerOf,
-    mark: async (caller, gateName) => markGate(core, callerOf(caller), gateName),
-    endSession: async (caller) => endSession(core, callerOf(caller)),
-    on(event, listener) {
-      listenersOf(core, event).add(listener);
-      return registry;
-    },
-    off(event, listener) {
-      listenersOf(core, event).delete(listener);
-      return registry;
-    },
-    snapshot: () => takeSnapshot(core),
-    reset: () => core.reset(),
-    close: () => (closing ??= core.close()),
-  };
-  cores.set(registry, core);
-  return registry;
+export function setDefaultRegistry(registry: Registry): void {
+  defaultRegistry = registry;
 }
-
-/**
- * The registry of every part that is given none.
- *
- * @example
- * process.once('SIGTERM', () => void defaultRegistry.close());
- */
-export const defaultRegistry: Registry = createRegistry();
 
 /** Each part's `registry` option. Parsing it yields the registry's core. */
 export const registryOption = z
@@ -104,33 +38,3 @@ export const registryOption = z
   )
   .optional()
   .transform((registry) => cores.get(registry ?? defaultRegistry)!);
-
-function listenersOf(core: Core, event: string): Set<DecisionListener> {
-  if (event !== 'decision') throw new TypeError(`The registry's only event is "decision".`);
-  return core.decisions.listeners;
-}
-
-async function endSession(core: Core, caller: Caller): Promise<void> {
-  const { owner, session, tenant } = caller;
-  if (session === undefined) {
-    throw new TypeError('registry.endSession needs a session, as in { principal, session }.');
-  }
-  const budget = budgetOwnerOf(caller);
-  await Promise.all([
-    core.endSession({ owner, session, tenant }),
-    core.store.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
-  ]);
-}
-
-async function takeSnapshot(core: Core): Promise<Snapshot> {
-  const now = core.now();
-  const snapshot: Snapshot = {
-    idempotency: await core.idempotencyRecords.usage(now),
-    flood: await core.store.counters.usage(now),
-    harness: { ...(await core.harnessRecords.usage(now)), sessions: [] },
-    mcp: { entries: 0, bytes: 0, live: 0 },
-    logs: await core.store.logs.usage(now),
-  };
-  await core.eachPart((part) => part.report?.(snapshot));
-  return snapshot;
-}

@@ -1,55 +1,78 @@
-import { type Decision, wordsOf } from '../decision.js';
-import { toolNamed } from '../tools.js';
-import type { Dialect } from './dialect.js';
-import { nativeReader } from './native.js';
-import { isObject } from './payload.js';
+import { commandHandler, type Hook, type HookHandler } from '../hook-handlers.js';
+import { COMMON_FIELDS, isObject, type NativeDialect, wordsOf } from './dialect.js';
 
-/** Marks of a PostToolUse whose command exited with 1, was cut short, or is still running. */
+/** Signs of a PostToolUse whose command exited with 1, was cut short, or is still running. */
 const UNPROVEN = ['returnCodeInterpretation', 'exitMeaning', 'backgroundTaskId', 'interrupted'];
 
-export const claude: Dialect = {
+export const claude: NativeDialect<'claude'> = {
+  name: 'claude',
+  settingsFile: '.claude/settings.json',
+  fields: COMMON_FIELDS,
+  events: {
+    SessionStart: 'start',
+    PreToolUse: 'pre',
+    PostToolUse: 'post',
+    PostToolUseFailure: 'post',
+    SessionEnd: 'end',
+  },
+  tools: {
+    shell: 'bash powershell monitor',
+    write: 'write edit multiedit notebookedit',
+    read: 'read glob grep',
+    agent: 'agent task',
+    essential: 'toolsearch',
+  },
   asks: true,
-  answer: preToolUseAnswer,
-  ...nativeReader({
-    name: 'claude',
-    events: {
-      SessionStart: 'start',
-      PreToolUse: 'pre',
-      PostToolUse: 'post',
-      PostToolUseFailure: 'post',
-      SessionEnd: 'end',
-    },
-    toolOf(name, { mcp_server: server, tool_input: input }) {
-      // Monitor watches a command, or else a WebSocket.
-      if (name === 'Monitor' && isObject(input) && !input.command) {
-        return { name, server: undefined, kind: 'other' };
-      }
-      const known = isObject(server) && typeof server.name === 'string' ? server.name : undefined;
-      return toolNamed(name, known);
-    },
-    outcomeOf({ tool, input }, { hook_event_name: event, tool_response: response }) {
-      if (String(event).trim().toLowerCase() !== 'posttooluse') return 'failed';
-      const result = isObject(response) ? response : {};
-      if (tool.kind === 'mcp') return result.isError ? 'failed' : 'success';
-      const inBackground =
-        input.run_in_background || result.status === 'async_launched' || tool.name === 'Monitor';
-      return inBackground || UNPROVEN.some((mark) => result[mark]) ? 'unproven' : 'success';
-    },
-  }),
+  pairsBy: 'input',
+  bashOnWindows: true,
+
+  toolOf(name, { mcp_server: mcp, tool_input: input }) {
+    // Monitor watches a command, or else a WebSocket.
+    if (name === 'Monitor' && isObject(input) && !input.command) {
+      return { name, server: undefined, kind: 'other' };
+    }
+    // `mcp__a__b__c` does not say where the server's name ends.
+    const server = isObject(mcp) ? mcp.name : undefined;
+    if (typeof server !== 'string' || !name.startsWith(`mcp__${server}__`)) return undefined;
+    return { name: name.slice(`mcp__${server}__`.length), server, kind: 'mcp' };
+  },
+
+  outcomeOf({ tool, input }, { hook_event_name: event, tool_response: response }) {
+    if (String(event).trim().toLowerCase() !== 'posttooluse') return 'failed';
+    const result = isObject(response) ? response : {};
+    if (tool.kind === 'mcp') return result.isError ? 'failed' : 'success';
+    const inBackground =
+      input.run_in_background || result.status === 'async_launched' || tool.name === 'Monitor';
+    return inBackground || UNPROVEN.some((sign) => result[sign]) ? 'unproven' : 'success';
+  },
+
+  // Never an `allow`, which would skip the user's own permission prompt.
+  answer: (decision) => {
+    const hookEventName = 'PreToolUse';
+    if (decision.action === 'allow') {
+      const additionalContext = decision.nudge;
+      return additionalContext ? { hookSpecificOutput: { hookEventName, additionalContext } } : {};
+    }
+    return {
+      hookSpecificOutput: {
+        hookEventName,
+        permissionDecision: decision.action,
+        permissionDecisionReason: wordsOf(decision),
+      },
+    };
+  },
+
+  // Claude Code runs no HTTP hook at the start of a session.
+  hookHandler: (hook) => (hook.phase === 'start' ? commandHandler(hook) : httpHandler(hook)),
 };
 
-/** Never an `allow`, which would skip the user's own permission prompt. */
-export function preToolUseAnswer(decision: Decision): object {
-  const hookEventName = 'PreToolUse';
-  if (decision.action === 'allow') {
-    const additionalContext = decision.nudge;
-    return additionalContext ? { hookSpecificOutput: { hookEventName, additionalContext } } : {};
-  }
+function httpHandler({ url, tokenEnv, headers, timeoutMs, failsClosed }: Hook): HookHandler {
   return {
-    hookSpecificOutput: {
-      hookEventName,
-      permissionDecision: decision.action,
-      permissionDecisionReason: wordsOf(decision),
-    },
+    type: 'http',
+    url,
+    timeout: Math.ceil(timeoutMs / 1000),
+    headers: { ...headers, ...(tokenEnv && { Authorization: `Bearer $${tokenEnv}` }) },
+    ...(tokenEnv && { allowedEnvVars: [tokenEnv] }),
+    ...(failsClosed && { onFailure: 'block' }),
   };
 }

@@ -1,9 +1,5 @@
-import { z } from 'zod';
-import { wordsOf } from '../decision.js';
-import { toolNamed } from '../tools.js';
-import type { Dialect, Outcome } from './dialect.js';
-import { nativeReader } from './native.js';
-import { isObject, nameField, parsePayload } from './payload.js';
+import { curlCommand } from '../hook-handlers.js';
+import { COMMON_FIELDS, isObject, type NativeDialect, type Outcome, wordsOf } from './dialect.js';
 
 /**
  * A command that was cancelled or sent to the background has a sentence here instead. The tag
@@ -14,32 +10,47 @@ const HARMLESS_TRAILER = /^(?:$|<\/untrusted_context>|Process Group PGID: |Backg
 const FAILURE_TRAILER = /^(?:Exit Code: (?!0$)|Signal: )/;
 const MAX_TRAILER_LINES = 8;
 
-const mcpPayload = z.object({
-  mcp_context: z.object({ server_name: nameField, tool_name: nameField }).nullish(),
-});
-
-export const gemini: Dialect = {
+export const gemini: NativeDialect<'gemini'> = {
+  name: 'gemini',
+  settingsFile: '.gemini/settings.json',
+  fields: COMMON_FIELDS,
+  events: { SessionStart: 'start', BeforeTool: 'pre', AfterTool: 'post', SessionEnd: 'end' },
+  tools: {
+    shell: 'run_shell_command',
+    write: 'write_file replace',
+    read: 'glob read_file read_many_files list_directory grep_search',
+    agent: 'invoke_agent',
+    essential: 'complete_task',
+  },
   asks: false,
+  pairsBy: 'input',
+
+  // `mcp_a_b_c` does not say where the server's name ends.
+  toolOf(_name, { mcp_context: mcp }) {
+    const { tool_name: name, server_name: server } = isObject(mcp) ? mcp : {};
+    const named = typeof name === 'string' && typeof server === 'string';
+    return named && name && server ? { name, server, kind: 'mcp' } : undefined;
+  },
+
+  outcomeOf({ tool, input }, { tool_response: response }) {
+    if (!isObject(response)) return 'unproven';
+    if (response.error) return 'failed';
+    if (tool.kind !== 'shell') return 'success';
+    return input.is_background ? 'unproven' : shellOutcome(response.llmContent);
+  },
+
   answer: (decision) =>
     decision.action === 'allow' ? {} : { decision: 'deny', reason: wordsOf(decision) },
   nudgeAfterTool: (additionalContext) => ({
     hookSpecificOutput: { hookEventName: 'AfterTool', additionalContext },
   }),
-  ...nativeReader({
-    name: 'gemini',
-    events: { SessionStart: 'start', BeforeTool: 'pre', AfterTool: 'post', SessionEnd: 'end' },
-    toolOf(name, payload) {
-      // `mcp_a_b_c` does not say where the server's name ends.
-      const mcp = parsePayload(mcpPayload, payload).mcp_context;
-      return mcp ? { name: mcp.tool_name, server: mcp.server_name, kind: 'mcp' } : toolNamed(name);
-    },
-    outcomeOf({ tool, input }, { tool_response: response }) {
-      if (!isObject(response)) return 'unproven';
-      if (response.error) return 'failed';
-      if (tool.kind !== 'shell') return 'success';
-      return input.is_background ? 'unproven' : shellOutcome(response.llmContent);
-    },
-  }),
+
+  hookHandler(hook) {
+    const { tokenEnv, timeoutMs, marginMs } = hook;
+    // Gemini may withhold a secret-looking variable from a hook, unless the hook's `env` has it.
+    const env = tokenEnv && { env: { [tokenEnv]: `\${${tokenEnv}:-}` } };
+    return { type: 'command', command: curlCommand(hook), timeout: timeoutMs + marginMs, ...env };
+  },
 };
 
 /** Gemini puts its own lines after the command's output, so only the last ones are read. */

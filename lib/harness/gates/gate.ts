@@ -1,7 +1,12 @@
 import { z } from 'zod';
 import { positiveInteger } from '../../options.js';
-import { GATE_NAME } from '../../registry/gate-marks.js';
+import type { Outcome } from '../dialects/dialect.js';
 import { type Matcher, matchersOption } from './matcher.js';
+
+export const GATE_NAME = /^\P{Cc}{1,64}$/u;
+export const OPENED_BY_MARK = 'mark';
+/** A run whose post-tool event never comes is pushed out by later ones. */
+const MAX_RUNS = 16;
 
 /**
  * Blocks some calls until another has succeeded.
@@ -51,3 +56,90 @@ export const gatesOption = z
     'each gate needs a name of its own',
   )
   .default([]);
+
+/** Why a run of a gate's prerequisite does not count. */
+export type Miss = 'failed' | 'unproven' | 'unreported' | 'unclear' | 'stale' | 'unseen';
+
+/** A prerequisite that has begun, and what it `needs` of its outcome to open the gate. */
+export interface Run {
+  key: string;
+  by: string;
+  needs: 'success' | 'no-failure' | 'unproven' | 'unclear' | 'stale';
+}
+
+/** One gate of a session, or of one agent in it. */
+export interface GateState {
+  changedAt?: number;
+  /** `id` is that of the mark that opened it. */
+  opened?: { at: number; by: string; id?: string | undefined } | undefined;
+  runs?: Run[] | undefined;
+  miss?: Miss | undefined;
+  /** The ids of the marks that stood when the gate was last closed, and so no longer open it. */
+  spentMark?: string | undefined;
+}
+
+/** A mark that is kept outside the session. Its id orders it against closes, as clocks could not. */
+export interface Mark {
+  id: string;
+  at: number;
+  /** It named this session, so `windowMs` does not end it. */
+  lasts?: boolean;
+}
+
+/** When and by what the gate was opened, if it is open now. */
+export function openingOf(
+  { ttlMs = Infinity }: CompiledGate,
+  { opened, spentMark }: GateState,
+  marks: Mark[],
+  windowMs: number,
+  now: number,
+): GateState['opened'] {
+  if (opened && now - opened.at < ttlMs) return opened;
+  const standing = marks.find(
+    ({ id, at, lasts }) =>
+      !spentMark?.includes(id) && now - at < (lasts ? ttlMs : Math.min(windowMs, ttlMs)),
+  );
+  return standing && { at: standing.at, by: OPENED_BY_MARK };
+}
+
+/** Stale runs stay listed, so that the end of one is not taken for that of a later twin. */
+export function close({ runs }: GateState, marks: Mark[]): GateState {
+  return { runs: runs?.map(spoil), spentMark: marks.map(({ id }) => id).join() || undefined };
+}
+
+export function begin(state: GateState, run: Run): GateState {
+  return { ...state, runs: [...(state.runs ?? []), run].slice(-MAX_RUNS) };
+}
+
+/** Forgets the runs that a later, different call could be mistaken for. */
+export function abandon(state: GateState, key: string): GateState {
+  return { ...state, runs: state.runs?.filter((run) => run.key !== key) };
+}
+
+/** Ends `run`, which is the oldest listed with its key, or one whose start was never seen. */
+export function finish(state: GateState, run: Run, outcome: Outcome, now: number): GateState {
+  const miss = missOf(run, outcome);
+  const isTwin = (other: Run) => other.key === run.key;
+  const others = state.runs?.filter((other) => other !== run);
+  if (!miss) {
+    // A call that the user refused never ends. Left here, it would take the end of each later twin.
+    const runs = others?.filter((other) => !isTwin(other));
+    return { ...state, runs, miss, opened: { at: now, by: run.by } };
+  }
+  // Calls with no id may end out of order, so a failure could be that of any twin.
+  const runs = others?.map((other) => (miss === 'failed' && isTwin(other) ? spoil(other) : other));
+  return { ...state, runs, miss };
+}
+
+function missOf({ needs }: Run, outcome: Outcome): Miss | undefined {
+  if (needs === 'unclear') return needs;
+  if (outcome === 'failed') return outcome;
+  if (needs === 'stale') return needs;
+  if (needs === 'no-failure') return undefined;
+  if (outcome !== 'success') return outcome;
+  return needs === 'success' ? undefined : needs;
+}
+
+function spoil(run: Run): Run {
+  return { ...run, needs: 'stale' };
+}

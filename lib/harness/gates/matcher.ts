@@ -1,12 +1,10 @@
-import picomatch from 'picomatch';
 import { z } from 'zod';
 import { isPending } from '../../awaitable.js';
 import type { Call, Step, ToolCall } from '../call.js';
-import { Refusal } from '../refusal.js';
+import { TOOL_KINDS, type ToolKind } from '../dialects/dialect.js';
 import { CommandPattern, type Match } from '../shell/command-pattern.js';
 import type { ShellCommand } from '../shell/commands.js';
-import { TOOL_KINDS, type ToolKind } from '../tools.js';
-import { type Folders, pathUnder } from './folders.js';
+import { compileGlob, UnsupportedGlob } from './glob.js';
 
 /** All the fields that are given must match. */
 export interface MatcherFields {
@@ -36,8 +34,11 @@ export interface CompiledMatcher {
   /** Names it in the session's state, where the tool's name would say too little. */
   label: string | undefined;
   matchesCall(call: Call): boolean;
-  matchStep(step: Step, call: Call, folders: Folders): Match;
+  matchStep(step: Step, call: Call): Match;
 }
+
+/** A fault in one of the app's predicates. Its message is fit for the model to read. */
+export class PredicateError extends Error {}
 
 /** `restricts`: it is listed in `blocks` or `closedBy`. */
 type Role = 'restricts' | 'opens';
@@ -76,7 +77,18 @@ export function matchersOption(role: Role) {
     }
     if (data?.outcome && role !== 'opens') context.addIssue('"outcome" belongs in "openedBy"');
     if (data?.command && data.path) context.addIssue('give "command" or "path", not both');
-    return data ? fromFields(data, role) : z.NEVER;
+    if (!data) return z.NEVER;
+    // It would match every call, and a gate never blocks its own prerequisite.
+    if (role === 'opens' && !(data.kind || data.tool || data.command || data.path)) {
+      context.addIssue('each matcher in "openedBy" needs a "kind", "tool", "command" or "path"');
+    }
+    try {
+      return fromFields(data, role);
+    } catch (error) {
+      if (!(error instanceof UnsupportedGlob)) throw error;
+      context.addIssue(error.message);
+      return z.NEVER;
+    }
   });
   return z.array(matcher);
 }
@@ -89,11 +101,11 @@ function fromPredicate(predicate: Predicate, role: Role): CompiledMatcher {
     try {
       result = predicate(call);
     } catch (cause) {
-      throw new Refusal('matcher_failed', "A gate's predicate threw.", { cause });
+      throw new PredicateError("A gate's predicate threw.", { cause });
     }
     if (!isPending(result)) return Boolean(result);
     result.then(undefined, () => {});
-    throw new Refusal('matcher_failed', "A gate's predicate is async, which only a rule may be.");
+    throw new PredicateError("A gate's predicate is async, which only a rule may be.");
   }
   // An opener is asked about each step, or `npm test; git push` would pass as the prerequisite.
   return {
@@ -132,13 +144,13 @@ function appliesPatch({ kind, paths }: Call): boolean {
 
 function toolTest(pattern: string): (call: Call) => boolean {
   // Codex writes the hyphens of an MCP name as underscores.
-  const spellings = [pattern, pattern.replaceAll('-', '_')];
-  const sources = spellings.map((text) => globToRegExp(text, { bash: true }).source);
-  const regExp = new RegExp(sources.join('|'), 'is');
+  const spellings = new Set([pattern, pattern.replaceAll('-', '_')]);
+  const globs = [...spellings].map((text) => compileGlob(text, { bash: true }));
+  const matches = (name: string) => globs.some((glob) => glob(name));
   return ({ tool, server }) =>
-    regExp.test(tool) ||
+    matches(tool) ||
     (server !== undefined &&
-      (regExp.test(`mcp__${server}__${tool}`) || regExp.test(`mcp_${server}_${tool}`)));
+      (matches(`mcp__${server}__${tool}`) || matches(`mcp_${server}_${tool}`)));
 }
 
 function commandTest(words: string, role: Role): CompiledMatcher['matchStep'] {
@@ -150,31 +162,23 @@ function commandTest(words: string, role: Role): CompiledMatcher['matchStep'] {
       return hidesCommand ? 'maybe' : 'no';
     };
   }
-  // All that `bash test.sh` runs is part of that prerequisite.
-  const isInside = ({ parent }: ShellCommand): boolean =>
-    parent !== undefined && (pattern.match(parent) === 'yes' || isInside(parent));
+  // All that `bash test.sh` runs is part of that prerequisite. A wrapper may run thousands of
+  // commands, so it is judged once.
+  const wrappers = new WeakMap<ShellCommand, boolean>();
+  function isInside({ parent }: ShellCommand): boolean {
+    if (!parent) return false;
+    const inside = wrappers.get(parent) ?? (pattern.match(parent) === 'yes' || isInside(parent));
+    wrappers.set(parent, inside);
+    return inside;
+  }
   return ({ command }) => (!command ? 'no' : isInside(command) ? 'yes' : pattern.match(command));
 }
 
 function pathTest(pattern: string, role: Role): CompiledMatcher['matchStep'] {
-  const regExp = globToRegExp(pattern.endsWith('/') ? `${pattern}**` : pattern);
-  return ({ path }, { kind, paths }, folders) => {
-    if (path === undefined) {
-      const hidesPath = kind === 'write' && paths.length === 0;
-      return hidesPath && role === 'restricts' ? 'maybe' : 'no';
-    }
-    const matches =
-      regExp.test(path) || folders().some((folder) => regExp.test(pathUnder(folder, path) ?? ''));
-    return matches ? 'yes' : 'no';
+  const matches = compileGlob(pattern.endsWith('/') ? `${pattern}**` : pattern);
+  return ({ path, roots }, { kind, paths }) => {
+    if (path !== undefined) return matches(path, roots) ? 'yes' : 'no';
+    const hidesPath = kind === 'write' && paths.length === 0;
+    return hidesPath && role === 'restricts' ? 'maybe' : 'no';
   };
-}
-
-/** Any letter case, as on macOS and Windows, and a line break is a character like any other. */
-function globToRegExp(pattern: string, options?: picomatch.PicomatchOptions): RegExp {
-  return picomatch.makeRe(pattern.normalize(), {
-    ...options,
-    dot: true,
-    windows: false,
-    flags: 'is',
-  });
 }

@@ -1,5 +1,4 @@
-import type { ShellCommand } from './commands.js';
-import { isOption, looseWords, programOf } from './words.js';
+import { looseWords, programOf, type ShellCommand } from './commands.js';
 
 const EXPANSION = /[$`]/;
 const SHORT_OPTIONS = /^-[a-z]+$/i;
@@ -90,4 +89,8 @@ export class CommandPattern {
     if (matched < this.#looseOperands.length) return false;
     return this.#options.some((option) => option.includes('=')) || this.#hasOptions(words);
   }
+}
+
+function isOption(word: string): boolean {
+  return word.length > 1 && word.startsWith('-');
 }

@@ -1,5 +1,4 @@
 import { type Command, forEachChild, parse, type SyntaxNode } from 'unbash';
-import { looseWords, programOf } from './words.js';
 import { unwrap } from './wrappers.js';
 
 /** Wrappers and substitutions inside one another, each of which reads its text again. */
@@ -46,6 +45,18 @@ export function commandsOf(line: string, grammar: 'bash' | 'powershell'): ShellC
   if (!complete) commands.push(unparsed(source));
   if (!complete || statusForged) for (const command of commands) command.proven = false;
   return commands;
+}
+
+/** The program that a command's first word names: `git` for `/usr/bin/git`, `Git.exe` and `git@2`. */
+export function programOf(word: string): string {
+  const name = word.slice(Math.max(word.lastIndexOf('/'), word.lastIndexOf('\\')) + 1);
+  return name.toLowerCase().replace(/\.(?:exe|cmd|bat)$|(?<=.)@[^@]*$/, '');
+}
+
+/** The words of text in no known grammar, with quotes and operators dropped. */
+export function looseWords(text: string): string[] {
+  // A backslash may be an escape or end a Windows folder, so it parts two words either way.
+  return text.replace(/["']/g, '').match(/[^\s;&|(){}<>,=`\\]+/g) ?? [];
 }
 
 function unparsed(line: string): ShellCommand {

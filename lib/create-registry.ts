@@ -1,0 +1,110 @@
+import { z } from 'zod';
+import { Sessions } from './harness/sessions.js';
+import { callback, parseOptions } from './options.js';
+import { UNKNOWN_ADDRESS } from './registry/address.js';
+import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './registry/caller.js';
+import { Core, type Snapshot } from './registry/core.js';
+import type { DecisionListener } from './registry/decisions.js';
+import { cores, type Registry, setDefaultRegistry } from './registry/registry.js';
+import type { Store } from './store/contract.js';
+import { memoryStore } from './store/memory/index.js';
+
+export interface RegistryOptions {
+  /**
+   * Says who is calling. A field that it leaves out keeps its default source.
+   *
+   * @example
+   * identify: (req) => ({ principal: req.res?.locals.accountId })
+   */
+  identify?: Identify;
+  /** Where state is kept. Default: `memoryStore()`. */
+  store?: Store;
+  /** The clock, in milliseconds. Default: `Date.now`. */
+  now?: () => number;
+}
+
+const schema = z.strictObject({
+  identify: callback<Identify>().optional(),
+  store: z
+    .custom<Store>(
+      (store) => typeof (store as Partial<Store> | null)?.records === 'function',
+      'expected the result of memoryStore() or redisStore()',
+    )
+    .optional(),
+  now: callback<() => number>().optional(),
+});
+
+/**
+ * Creates the state that the four parts share.
+ *
+ * @example
+ * const registry = createRegistry();
+ * registry.on('decision', (event) => console.log(event.part, event.action));
+ * app.use(idempotencyKey({ registry }), floodGuard({ registry }));
+ */
+export function createRegistry(options?: RegistryOptions): Registry {
+  const settings = parseOptions('createRegistry', schema, options);
+  const { store = memoryStore(), now = () => Date.now(), identify } = settings;
+  const core = new Core(store, now, identify);
+  const harnessSessions = core.part(Sessions);
+  const callerOf = (source: CallerLike) => core.callers.callerOf(source);
+  let closing: Promise<void> | undefined;
+
+  const registry: Registry = {
+    callerOf,
+    mark: async (caller, gateName) => harnessSessions.mark(callerOf(caller), gateName),
+    endSession: async (caller) => endSession(core, callerOf(caller)),
+    on(event, listener) {
+      listenersOf(core, event).add(listener);
+      return registry;
+    },
+    off(event, listener) {
+      listenersOf(core, event).delete(listener);
+      return registry;
+    },
+    snapshot: () => takeSnapshot(core),
+    reset: () => core.reset(),
+    close: () => (closing ??= core.close()),
+  };
+  cores.set(registry, core);
+  return registry;
+}
+
+/**
+ * The registry of every part that is given none.
+ *
+ * @example
+ * process.once('SIGTERM', () => void defaultRegistry.close());
+ */
+export const defaultRegistry: Registry = createRegistry();
+setDefaultRegistry(defaultRegistry);
+
+function listenersOf(core: Core, event: string): Set<DecisionListener> {
+  if (event !== 'decision') throw new TypeError(`The registry's only event is "decision".`);
+  return core.decisions.listeners;
+}
+
+async function endSession(core: Core, caller: Caller): Promise<void> {
+  const { owner, session, tenant } = caller;
+  if (session === undefined) {
+    throw new TypeError('registry.endSession needs a session, as in { principal, session }.');
+  }
+  const budget = budgetOwnerOf(caller);
+  await Promise.all([
+    core.endSession({ owner, session, tenant }),
+    core.store.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
+  ]);
+}
+
+async function takeSnapshot(core: Core): Promise<Snapshot> {
+  const now = core.now();
+  const snapshot: Snapshot = {
+    idempotency: await core.idempotencyRecords.usage(now),
+    flood: await core.store.counters.usage(now),
+    harness: { ...(await core.part(Sessions).usage()), sessions: [] },
+    mcp: { entries: 0, bytes: 0, live: 0 },
+    logs: await core.store.logs.usage(now),
+  };
+  await core.eachPart((part) => part.report?.(snapshot));
+  return snapshot;
+}

@@ -1,0 +1,278 @@
+import { randomUUID } from 'node:crypto';
+import { type Caller, tenantScopeOf } from '../registry/caller.js';
+import type { Core } from '../registry/core.js';
+import { idOf } from '../registry/identity.js';
+import {
+  type Change,
+  type Fields,
+  type Records,
+  StoreUnavailableError,
+  type Usage,
+} from '../store/contract.js';
+import type { HookEvent } from './event.js';
+import {
+  type CompiledGate,
+  GATE_NAME,
+  type GateState,
+  type Mark,
+  OPENED_BY_MARK,
+} from './gates/gate.js';
+
+export const SESSION_IDLE_MS = 24 * 3_600_000;
+const MAX_SESSIONS = 50_000;
+const MAX_AGENT_GATES = 256;
+/** Names and states together. An ordinary gate takes about 150 characters. */
+const MAX_AGENT_GATES_LENGTH = 64 * 1024;
+/** Each lost race is another writer's win, so this many writers of one session all get through. */
+const MAX_ATTEMPTS = 128;
+const SESSION_PREFIX = 'session:';
+const TENANT_PREFIX = 'tenant:';
+const GATE_PREFIX = 'gate:';
+/** No gate's name holds a tab. */
+const AGENT_SEPARATOR = '\t';
+
+/** Only a tenant that the app has named counts, since a guess may differ between a user's calls. */
+export type SessionId = Pick<Caller, 'owner' | 'tenant'> & { session: string };
+export type SessionCaller = Caller & SessionId;
+
+/** A session's record. Its other fields are its gates. */
+export type Session = Fields & {
+  /** Counts the changes to its gates. */
+  revision?: number;
+  /** The tenant, named or guessed, of its first event. */
+  scope?: string;
+  harness?: string;
+  cwd?: string;
+  startedAt?: number;
+  /** 1 once the harness has announced a start. */
+  announced?: number;
+  /** 0 while the session runs. */
+  endedAt?: number;
+  checkedAt?: number;
+  checkedTool?: string;
+  lastBlock?: string;
+  blockCount?: number;
+  /** Words for the model that wait for the next post-tool event. */
+  nudge?: string;
+};
+
+export type StoredSession = SessionId & { fields: Session };
+
+/** New states, by `fieldOf`. */
+export type GateChanges = Map<string, GateState>;
+
+/** The marks that may open one gate of a session from outside. `field` is from `fieldOf`. */
+export type Marks = (gateName: string, field: string) => Mark[];
+
+/** A registry's harness sessions and marks, as they are stored. */
+export class Sessions {
+  readonly #records: Records;
+
+  constructor(private readonly core: Core) {
+    this.#records = core.store.records('harness', { maxEntries: MAX_SESSIONS });
+  }
+
+  read(id: SessionId): Promise<Session | undefined> {
+    return this.#records.read(id.owner, keyOf(id), this.core.now());
+  }
+
+  async list(owner: string | undefined, limit: number): Promise<StoredSession[]> {
+    const records = await this.#records.list(owner, limit, this.core.now());
+    return records.flatMap(({ owner, key, fields }) => {
+      if (key.startsWith(SESSION_PREFIX))
+        return { owner, session: key.slice(SESSION_PREFIX.length), fields };
+      if (!key.startsWith(TENANT_PREFIX)) return [];
+      const [tenant, session] = JSON.parse(key.slice(TENANT_PREFIX.length)) as [string, string];
+      return { owner, tenant, session, fields };
+    });
+  }
+
+  /** Applies a change and restarts the idle time. Gives the fields as they then stand. */
+  async write(
+    id: SessionId,
+    { when, remove, set, add }: Pick<Change, 'when' | 'remove' | 'set' | 'add'>,
+  ): Promise<{ written: boolean; fields: Session }> {
+    const { owner, session, tenant } = id;
+    const change = { when, remove, set, add, ttlMs: SESSION_IDLE_MS, session, tenant };
+    const result = await this.#records.write(owner, keyOf(id), change, this.core.now());
+    if (result.outcome === 'full') throw new StoreUnavailableError('The store is full.');
+    return { written: result.outcome === 'written', fields: result.fields ?? {} };
+  }
+
+  /** Notes an event in its session, which any event creates. */
+  async record(caller: SessionCaller, event: HookEvent): Promise<Session> {
+    const now = this.core.now();
+    let { fields } = await this.write(caller, { set: traceOf(event, now) });
+    if (fields.scope === undefined && caller.tenant !== undefined) {
+      fields = await this.#adopt(caller, fields);
+    }
+
+    const set: Record<string, string | number> = {};
+    if (fields.scope === undefined) set.scope = tenantScopeOf(caller);
+    if (fields.startedAt === undefined) set.startedAt = now;
+    if (fields.harness === undefined && event.harness) set.harness = event.harness;
+    // A copy, since it may be a slice of a long URL, which it would keep alive.
+    if (fields.cwd === undefined && event.cwd) set.cwd = Buffer.from(event.cwd).toString();
+    if (Object.keys(set).length === 0) return fields;
+    return (await this.write(caller, { set, add: { revision: 0 } })).fields;
+  }
+
+  /** The first tenant to name a session takes over what was stored of it under no tenant. */
+  async #adopt(caller: SessionCaller, own: Session): Promise<Session> {
+    const untenanted = { ...caller, tenant: undefined };
+    const scope = tenantScopeOf(caller);
+    const earlier = await this.read(untenanted);
+    if (!earlier || (earlier.scope ?? scope) !== scope) return own;
+    await this.write(untenanted, { when: 'present', set: { scope } });
+    return this.#update(caller, own, (fields) => ({
+      set: Object.fromEntries(Object.entries(earlier).filter(([name]) => !(name in fields))),
+    }));
+  }
+
+  /** `change` sees the gates as they stand, and runs again if another request changes them first. */
+  changeGates(id: SessionId, lastSeen: Session, change: (session: Session) => GateChanges) {
+    return this.#update(id, lastSeen, (fields) => {
+      const set: Record<string, string> = {};
+      const changedAt = this.core.now();
+      for (const [field, state] of change(fields))
+        set[field] = JSON.stringify({ ...state, changedAt });
+      return { set, remove: surplusAgentGates(fields, set) };
+    });
+  }
+
+  async #update(
+    id: SessionId,
+    fields: Session,
+    change: (fields: Session) => { set: Fields; remove?: string[] | undefined },
+  ): Promise<Session> {
+    for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+      const { revision } = fields;
+      if (revision === undefined) {
+        ({ fields } = await this.write(id, { add: { revision: 0 } }));
+        continue;
+      }
+      const { set, remove } = change(fields);
+      const add = { revision: Object.keys(set).length > 0 ? 1 : 0 };
+      const result = await this.write(id, {
+        when: { field: 'revision', is: revision },
+        set,
+        remove,
+        add,
+      });
+      if (result.written) return result.fields;
+      ({ fields } = result);
+    }
+    throw new StoreUnavailableError('The session is too busy.');
+  }
+
+  async mark({ owner, tenant, session, agent = '' }: Caller, gateName: string): Promise<void> {
+    if (typeof gateName !== 'string' || !GATE_NAME.test(gateName)) {
+      throw new TypeError("registry.mark needs a gate's name, as in mark(caller, 'plan').");
+    }
+    const mark: Mark = { id: randomUUID(), at: this.core.now() };
+    if (session === undefined) {
+      const change = {
+        set: { [gateField(gateName)]: JSON.stringify(mark) },
+        ttlMs: SESSION_IDLE_MS,
+      };
+      const { outcome } = await this.#records.write(owner, marksKeyOf(tenant), change, mark.at);
+      if (outcome === 'full') throw new StoreUnavailableError('The store is full.');
+      return;
+    }
+    const opened = { ...mark, by: OPENED_BY_MARK };
+    // Only the guard knows the gate's scope, and it may live in another process.
+    const scopes = [gateField(gateName), gateField(gateName, agent)];
+    await this.changeGates({ owner, tenant, session }, {}, (fields) => {
+      return new Map(
+        scopes.map((field) => [field, { ...gateStateOf(fields, field), opened, miss: undefined }]),
+      );
+    });
+  }
+
+  /** A mark that named no tenant reaches the sessions of every tenant. */
+  async marksOf({ owner, tenant, session }: SessionId): Promise<Marks> {
+    const now = this.core.now();
+    const read = (key: string) => this.#records.read(owner, key, now);
+    const [owners, tenants, untenanted = {}] =
+      tenant === undefined
+        ? [await read(marksKeyOf())]
+        : await Promise.all(
+            [marksKeyOf(), marksKeyOf(tenant), keyOf({ owner, session })].map(read),
+          );
+
+    return (gateName, field) => {
+      const stored = [owners?.[gateField(gateName)], tenants?.[gateField(gateName)]];
+      const marks = stored.flatMap((json) => (json ? (JSON.parse(json as string) as Mark) : []));
+      const { opened } = gateStateOf(untenanted, field);
+      return opened?.id ? [...marks, { id: opened.id, at: opened.at, lasts: true }] : marks;
+    };
+  }
+
+  usage(): Promise<Usage> {
+    return this.#records.usage(this.core.now());
+  }
+}
+
+export function fieldOf({ name, scope }: CompiledGate, agent: string | undefined): string {
+  return gateField(name, scope === 'agent' ? (agent ?? '') : undefined);
+}
+
+/** `agent` is given for a gate of one agent, and is empty for the main one. */
+function gateField(gate: string, agent?: string): string {
+  return agent === undefined ? GATE_PREFIX + gate : GATE_PREFIX + gate + AGENT_SEPARATOR + agent;
+}
+
+export function gateStateOf(fields: Fields, field: string): GateState {
+  const json = fields[field];
+  return json === undefined ? {} : (JSON.parse(json as string) as GateState);
+}
+
+/** The agents that have their own state of this gate. */
+export function agentsOf(fields: Fields, gate: string): string[] {
+  const prefix = gateField(gate, '');
+  const names = Object.keys(fields).filter((name) => name.startsWith(prefix));
+  return names.map((name) => name.slice(prefix.length));
+}
+
+function keyOf({ tenant, session }: SessionId): string {
+  return tenant === undefined
+    ? SESSION_PREFIX + session
+    : TENANT_PREFIX + JSON.stringify([tenant, session]);
+}
+
+function marksKeyOf(tenant?: string): string {
+  return tenant === undefined ? 'marks' : `marks:${tenant}`;
+}
+
+function traceOf(event: HookEvent, now: number): Fields | undefined {
+  if (event.phase === 'start') return { announced: 1, endedAt: 0 };
+  if (event.phase === 'end') return { endedAt: now };
+  if (event.phase !== 'pre') return undefined;
+  return { checkedAt: now, checkedTool: idOf(event.tool.name)!, endedAt: 0 };
+}
+
+/** Agent ids are the client's to invent, so the longest unchanged give way, and are shut. */
+function surplusAgentGates(fields: Fields, changed: Fields): string[] | undefined {
+  const agentGates = (source: Fields) =>
+    Object.keys(source).filter((field) => field.includes(AGENT_SEPARATOR));
+  if (agentGates(changed).length === 0) return undefined;
+
+  const all = { ...fields, ...changed };
+  const lengthOf = (field: string) => field.length + (all[field] as string).length;
+  const gates = agentGates(all);
+  let length = gates.reduce((sum, field) => sum + lengthOf(field), 0);
+  const fits = (count: number) => count <= MAX_AGENT_GATES && length <= MAX_AGENT_GATES_LENGTH;
+  if (fits(gates.length)) return undefined;
+
+  const oldestFirst = gates
+    .filter((field) => !(field in changed))
+    .map((field) => ({ field, at: gateStateOf(fields, field).changedAt ?? 0 }))
+    .sort((a, b) => a.at - b.at);
+  const surplus: string[] = [];
+  for (const { field } of oldestFirst) {
+    if (fits(gates.length - surplus.length)) break;
+    surplus.push(field);
+    length -= lengthOf(field);
+  }
+  return surplus;
+}
