@@ -2,10 +2,14 @@ import { createHash, randomBytes } from 'node:crypto';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { PassThrough } from 'node:stream';
+import { buffer } from 'node:stream/consumers';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { gzipSync } from 'node:zlib';
-import { afterAll, describe, expect, jest, test } from '@jest/globals';
+import { afterAll, describe, expect, test } from '@jest/globals';
 import express from 'express';
 import multer from 'multer';
+import { remoteStore } from '../support/remote-store.js';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
 
 const folder = mkdtempSync(join(tmpdir(), 'sessionward-uploads-'));
@@ -158,6 +162,55 @@ describe('a body that is not parsed yet', () => {
     expect((await send(binary('whole'))).code).toBe('idempotency_in_progress');
   });
 
+  test.each([
+    ['a form', { 'Content-Type': 'application/x-www-form-urlencoded' }],
+    ['an upload', { 'Content-Type': 'multipart/form-data; boundary=b' }],
+    ['large JSON', { 'Content-Length': 2e6 }],
+  ])('with no key, %s reaches the handler before it has arrived', async (_, headers) => {
+    const { begin } = await unparsed();
+    const slow = begin({ key: null, body: null, headers });
+    slow.req.write('{');
+    expect((await slow.done).status).toBe(201);
+  });
+
+  const READERS = {
+    events: (req) =>
+      new Promise((resolve) => {
+        const chunks = [];
+        req.on('data', (chunk) => chunks.push(chunk));
+        req.on('end', () => resolve(Buffer.concat(chunks)));
+      }),
+    'a pipe': (req) => buffer(req.pipe(new PassThrough())),
+    'a fetch body': async (req) => Buffer.from(await new Response(req).arrayBuffer()),
+  };
+  describe.each(Object.entries(READERS))('that the handler reads late, through %s', (_, read) => {
+    test.each([0, 10, 200_000, 3e6])('arrives whole at %i bytes, with no length', async (size) => {
+      const handler = (req, res) => nextTurn().then(async () => res.send(sha(await read(req))));
+      const { begin } = await unparsed({ handler });
+      const body = randomBytes(size);
+      for (const replayed of [false, true]) {
+        const client = begin({ body: null, headers: { 'Transfer-Encoding': 'chunked' } });
+        client.req.end(body);
+        expect(await client.done).toMatchObject({ text: sha(body), replayed });
+      }
+    });
+  });
+
+  test('reaches the handler whole though earlier middleware has set it flowing', async () => {
+    const meter = (req, _res, next) => req.on('data', () => {}) && next();
+    const { store } = remoteStore();
+    const { send } = await guardedApp({ before: [meter], after: [json()], handler: echo, store });
+    expect((await send({ body: [1] })).text).toBe('[1]');
+    expect((await send({ body: [1] })).replayed).toBe(true);
+    expect((await send({ body: [2] })).status).toBe(422);
+  });
+
+  test('that is small lets a duplicate follow a handler that never reads it', async () => {
+    const { begin } = await unparsed({ handler: (_req, res) => res.write('one;') });
+    await begin(binary('small')).until('one;');
+    expect((await begin(binary('small')).response).headers['idempotent-replayed']).toBe('true');
+  });
+
   test('may be compressed', async () => {
     const { send } = await unparsed({ after: [json()], handler: echo });
     expect((await send(gzipped('[1]'))).text).toBe('[1]');
@@ -221,43 +274,24 @@ describe('a body key that the mounting order hides', () => {
   const early = () => guardedApp({ before: [], after: parsers, handler: echo });
 
   test.each([
-    ['JSON', () => ({ body: { idempotencyKey: 'a' } })],
+    ['JSON', { body: { idempotencyKey: 'a' } }],
+    ['compressed JSON', gzipped('{"idempotencyKey":"a"}')],
+  ])('is used all the same in %s', async (_, sent) => {
+    const { send, runs, warnings } = await early();
+    expect((await send({ ...sent, key: null })).text).toBe('{"idempotencyKey":"a"}');
+    expect((await send({ ...sent, key: null })).replayed).toBe(true);
+    expect([runs.length, warnings]).toEqual([1, []]);
+  });
+
+  test.each([
     ['a form', () => typed('application/x-www-form-urlencoded', 'n=1&idempotencyKey=a')],
     ['an upload', () => form(randomBytes(2e6), { idempotencyKey: 'a' })],
-    ['compressed JSON', () => gzipped('{"idempotencyKey":"a"}')],
-    ['the start of large JSON', () => ({ body: { idempotencyKey: 'a', text: large } })],
-    [
-      'the end of large JSON',
-      () => ({ body: `{"a":["${large}\\"]"] ,\r\n "idempotencyKey" : "a"}` }),
-    ],
-    ['the end of an upload', () => form(randomBytes(2e6), {}, 'a.bin', { idempotencyKey: 'a' })],
-  ])('in %s is refused with the fix, and does not run', async (_, make) => {
-    const { send, runs, warnings } = await early();
-    const { body, headers } = await make();
-    const { code, text } = await send({
-      body,
-      key: null,
-      headers: { ...headers, Connection: 'keep-alive' },
-    });
-    expect(code).toBe('idempotency_key_hidden');
-    expect(text).toContain('after the body parser');
-    expect([runs, warnings]).toEqual([[], ['idempotency_key_hidden']]);
-  });
-
-  test('that shows late leaves the app free to answer what it takes for an abort', async () => {
-    const failed = jest.fn((res) => res.status(400).json({ aborted: true }));
-    const upload = multer({ dest: folder }).any();
-    const handler = (req, res) => upload(req, res, () => failed(res));
-    const { send } = await guardedApp({ before: [], handler });
-    const sent = await form(randomBytes(3e6), {}, 'a.bin', { idempotencyKey: 'a' });
-    expect((await send({ ...sent, key: null })).code).toBe('idempotency_key_hidden');
-    await eventually(() => failed.mock.calls.length > 0);
-    expect(failed).toHaveReturned();
-  });
-
-  test('in a compressed body too large to look at is reported once the app has parsed it', async () => {
+    ['large JSON', () => ({ body: { idempotencyKey: 'a', large } })],
+    ['JSON that inflates', () => gzipped(JSON.stringify({ large, idempotencyKey: 'a' }))],
+  ])('in %s gets a warning, and the handler gets its body', async (_, make) => {
     const { send, warnings } = await early();
-    await send({ key: null, ...gzipped(JSON.stringify({ large, idempotencyKey: 'a' })) });
+    const { text } = await send({ ...(await make()), key: null });
+    expect(JSON.parse(text).idempotencyKey).toBe('a');
     await eventually(() => warnings.length > 0);
     expect(warnings).toEqual(['idempotency_key_hidden']);
   });

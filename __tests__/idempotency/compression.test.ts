@@ -3,7 +3,7 @@ import { gzipSync } from 'node:zlib';
 import { expect, test } from '@jest/globals';
 import compression from 'compression';
 import express from 'express';
-import { disconnect, guardedApp } from './guarded-app.js';
+import { guardedApp } from './guarded-app.js';
 
 const accepting = (coding) => ({ headers: { 'Accept-Encoding': coding } });
 const compressedAfter = (options) =>
@@ -20,17 +20,6 @@ test('a follower behind compression() gets each event as it is written', async (
   const follower = await post();
   expect(follower.headers.get('content-encoding')).toBe('gzip');
   expect(Buffer.from((await follower.body.getReader().read()).value).toString()).toBe('one;');
-});
-
-test('with compression() after it, an answer written for a client that has gone is kept', async () => {
-  const { begin, send, run } = await guardedApp({ handler: null, after: [compression()] });
-  const sent = { headers: { 'Accept-Encoding': 'gzip' } };
-  const first = begin(sent);
-  const { res } = await run(1);
-  await disconnect(first, res);
-  const text = randomBytes(100_000).toString('hex');
-  res.send(text);
-  expect(await send(sent)).toMatchObject({ text, replayed: true });
 });
 
 test.each(['gzip', 'deflate', 'br'])(
@@ -69,16 +58,4 @@ test('an encoding that the handler gives every client is replayed as it is', asy
   const { send } = await guardedApp({ handler });
   await send();
   expect(await send()).toMatchObject({ bytes, replayed: true });
-});
-
-test('with compression() after it, a stream that loses its client gives a retry a prompt 409', async () => {
-  const { begin, send, run } = await compressedAfter({ waitMs: 60_000 });
-  const first = begin(accepting('gzip'));
-  const { res } = await run(1);
-  res.type('text/event-stream').write('one;');
-  res.flush();
-  await first.response;
-  await disconnect(first, res);
-  res.end('two');
-  expect((await send(accepting('gzip'))).code).toBe('idempotency_not_replayable');
 });

@@ -64,7 +64,7 @@ describe.each([
         const before = runs.length;
         const [first, second] = [await send(sent), await send(sent)];
         expect(`${first.status} ${first.code} ${second.replayed} ${runs.length - before}`).toMatch(
-          /^(?:201 undefined true 1|400 idempotency_key_(?:invalid|ambiguous|hidden) false 0)$/,
+          /^(?:201 undefined true 1|400 idempotency_key_(?:invalid|ambiguous) false 0)$/,
         );
       }),
     );

@@ -45,7 +45,11 @@ export function start(url, { key = 'k', body = { n: 1 }, method = 'POST', header
 
 /** Resolves once `condition` holds, which is checked at each turn of the event loop. */
 export async function eventually(condition) {
-  while (!(await condition())) await new Promise(setImmediate);
+  const deadline = performance.now() + 19_000;
+  while (!(await condition())) {
+    if (performance.now() > deadline) throw new Error(`It never held: ${String(condition)}`);
+    await new Promise(setImmediate);
+  }
 }
 
 /**
@@ -58,9 +62,10 @@ export async function guardedApp({
   handler = (_req, res, run) => res.status(201).json({ run }),
   store,
   now,
+  identify,
   ...options
 } = {}) {
-  const context = testRegistry({ ...(store && { store }), ...(now && { now }) });
+  const context = testRegistry({ store, identify, ...(now && { now }) });
   const guard = idempotencyKey({ registry: context.registry, ...options });
   const runs = [];
   const arrivals = [];
@@ -94,7 +99,9 @@ export async function guardedApp({
 
 /** Cuts a client's connection, and waits until the server has seen that. */
 export async function disconnect(client, res) {
-  const closed = once(res, 'close');
+  const socket = res.socket ?? res.req.socket;
   client.req.destroy();
-  await closed;
+  // The guard holds the socket's events back, so there is none to wait for.
+  await eventually(() => socket.closed);
+  for (let turn = 0; turn < 2; turn += 1) await new Promise(setImmediate);
 }

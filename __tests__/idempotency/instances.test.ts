@@ -1,21 +1,29 @@
-import { describe, expect, test } from '@jest/globals';
+import { randomBytes } from 'node:crypto';
+import { describe, expect, jest, test } from '@jest/globals';
 import { memoryStore } from 'sessionward';
 import { describeRedis, LIBRARIES, until, useRedis } from '../support/redis.js';
+import { remoteStore } from '../support/remote-store.js';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
-import { manualTending, remoteStore } from './stores.js';
+import { manualTending } from './stores.js';
 
 const LEASE_MS = 8000;
 const SESSION = { path: '/sessions/s/input', headers: { 'X-Test-Login': 'ann' } };
 
 /** Two instances on one clock. Neither renews a lease until the test calls `tend`. */
-async function instances([first, second], options = {}) {
+async function instances([first, second], options = {}, skewMs = 0) {
   const one = await guardedApp({ handler: null, store: first, ...options });
   const { clock } = one;
-  const two = await guardedApp({ handler: null, store: second, now: () => clock.now, ...options });
+  const two = await guardedApp({
+    handler: null,
+    store: second,
+    now: () => clock.now + skewMs,
+    ...options,
+  });
   return { one, two, clock, tend: manualTending() };
 }
 
-function onAnySharedStore(makeStores) {
+/** `skewMs` sets the two clocks apart, for a store that has a clock of its own. */
+function onAnySharedStore(makeStores, skewMs = 0) {
   test('of duplicates spread over two instances one runs, and all get its answer', async () => {
     const { one, two } = await instances(await makeStores());
     const answers = Array.from({ length: 20 }, (_, index) => [one, two][index % 2].send());
@@ -42,20 +50,52 @@ function onAnySharedStore(makeStores) {
     expect(await one.send()).toMatchObject({ status: 204, replayed: true });
   });
 
-  test('a duplicate elsewhere gets a stream when it ends, and a 409 if it breaks', async () => {
-    const { one, two } = await instances(await makeStores(), { waitMs: 60_000 });
-    for (const [index, key] of ['ends', 'breaks'].entries()) {
-      one.begin({ key });
-      (await one.run(index + 1)).res.write('one;');
+  test('a duplicate elsewhere follows a stream live, whatever its clock says', async () => {
+    const { one, two } = await instances(await makeStores(), {}, skewMs);
+    one.begin();
+    const { res } = await one.run(1);
+    const early = two.begin();
+    await two.arrived(1);
+    res.write('one;');
+    const late = two.begin();
+    await Promise.all([early.until('one;'), late.until('one;')]);
+    res.end('two');
+    for (const { done } of [early, late]) {
+      expect(await done).toMatchObject({ text: 'one;two', replayed: true });
     }
-    const duplicates = [two.send({ key: 'ends' }), two.send({ key: 'breaks' })];
-    await two.arrived(2);
-    one.runs[0].res.end('two');
-    one.runs[1].next(new Error('failed'));
-    expect(await Promise.all(duplicates)).toMatchObject([
-      { text: 'one;two', replayed: true },
-      { code: 'idempotency_not_replayable' },
-    ]);
+  });
+
+  test('a follower elsewhere is cut off when the stream breaks, and its retry gets 409', async () => {
+    const { one, two } = await instances(await makeStores());
+    one.begin();
+    const { res, next } = await one.run(1);
+    res.write('one;');
+    const follower = two.begin();
+    await follower.until('one;');
+    next(new Error('failed'));
+    await expect(follower.done).rejects.toThrow('aborted');
+    expect((await two.send()).code).toBe('idempotency_not_replayable');
+  });
+
+  test('a key that is released in the middle of a stream is free elsewhere at its end', async () => {
+    const { one, two } = await instances(await makeStores());
+    const first = one.begin();
+    const { req, res } = await one.run(1);
+    res.write('one;');
+    await two.begin().until('one;');
+    req.idempotency.release();
+    res.end('failed');
+    expect((await first.done).text).toBe('one;failed');
+    const retry = two.send();
+    (await two.run(1)).res.send('again');
+    expect((await retry).text).toBe('again');
+  });
+
+  test('run replays a large value on another instance', async () => {
+    const { one, two } = await instances(await makeStores());
+    const text = randomBytes(200_000).toString('hex');
+    await one.guard.run({}, 'k', {}, () => text);
+    expect((await two.guard.run({}, 'k', {}, () => '')).value === text).toBe(true);
   });
 
   test('endSession on one instance drops the keys that another stored', async () => {
@@ -75,7 +115,8 @@ function onAnySharedStore(makeStores) {
 }
 
 describe('on a shared store', () => {
-  const makeStores = (backing = memoryStore()) => [remoteStore(backing), remoteStore(backing)];
+  const makeStores = (backing = memoryStore()) =>
+    [remoteStore(backing), remoteStore(backing)].map(({ store, link }) => ({ ...store, link }));
   const stateIn = async (store, clock) =>
     (await store.records('idempotency').list(undefined, 1, clock.now))[0]?.fields.state;
 
@@ -131,15 +172,47 @@ describe('on a shared store', () => {
     expect(await two.send()).toMatchObject({ text: 'late', replayed: true });
   });
 
-  test('a write whose answer had begun never runs again, though its instance dies', async () => {
+  test('an accepted record that has no log is not replayable', async () => {
     const stores = makeStores();
     const { one, two, clock } = await instances(stores);
     one.begin();
-    (await one.run(1)).res.write('one;');
-    await eventually(async () => (await stateIn(stores[1], clock)) === 'accepted');
-    stores[0].down = true;
-    clock.advance(LEASE_MS);
+    await one.run(1);
+    const records = stores[1].records('idempotency');
+    const [{ owner, key }] = await records.list(undefined, 1, clock.now);
+    await records.write(owner, key, { set: { state: 'accepted' }, ttlMs: 1000 }, clock.now);
     expect((await two.send()).code).toBe('idempotency_not_replayable');
+  });
+
+  test('a duplicate elsewhere is woken by the first byte, without waiting for its poll', async () => {
+    const { one, two } = await instances(makeStores());
+    one.begin();
+    const { res } = await one.run(1);
+    const polls = [];
+    const { setTimeout } = globalThis;
+    jest.spyOn(globalThis, 'setTimeout').mockImplementation((wake, ms) => {
+      if (ms === 160) polls.push(wake);
+      return setTimeout(wake, ms === 160 ? 60_000 : ms);
+    });
+    const duplicate = two.begin();
+    await eventually(() => polls.length > 0);
+    res.write('one;');
+    expect((await duplicate.response).statusCode).toBe(200);
+  });
+
+  test('a follower elsewhere keeps a stream alive past ttlMs', async () => {
+    const { one, two, clock, tend } = await instances(makeStores(), { ttlMs: 1000 });
+    const first = one.begin();
+    const { res } = await one.run(1);
+    res.write('one;');
+    await disconnect(first, res);
+    clock.advance(999);
+    const follower = two.begin();
+    await follower.until('one;');
+    await two.registry.snapshot();
+    clock.advance(999);
+    tend(0);
+    res.end('two');
+    expect((await follower.done).text).toBe('one;two');
   });
 
   test('a hung handler stops renewing ttlMs after its client has gone', async () => {
@@ -162,7 +235,7 @@ describe('on a shared store', () => {
     const first = one.send();
     const { res } = await one.run(1);
     let open;
-    stores[0].gate = new Promise((resolve) => (open = resolve));
+    stores[0].link.gate = new Promise((resolve) => (open = resolve));
     answer(res);
     await two.send({ key: '' });
     expect(res.socket.bytesWritten).toBe(0);
@@ -172,7 +245,8 @@ describe('on a shared store', () => {
   });
 
   test('with the store down a keyed write gets 503 and does not run, and then recovers', async () => {
-    const store = Object.assign(remoteStore(), { down: true });
+    const { store, link } = remoteStore();
+    link.down = true;
     const { send, runs, guard } = await guardedApp({ store });
     expect(await send()).toMatchObject({
       status: 503,
@@ -182,21 +256,20 @@ describe('on a shared store', () => {
     expect((await guard.run({}, 'k', {}, () => runs.push('work'))).code).toBe('store_unavailable');
     expect(runs).toEqual([]);
     expect((await send({ key: null })).status).toBe(201);
-    store.down = false;
+    link.down = false;
     expect((await send()).status).toBe(201);
   });
 
   test('an answer that could not be stored is sent, and stored once the store is back', async () => {
     const stores = makeStores();
-    const { one, two, tend } = await instances(stores);
+    const { one, two } = await instances(stores);
     const first = one.send();
     const { res } = await one.run(1);
-    stores[0].down = true;
+    stores[0].link.down = true;
     res.send('done');
     expect((await first).text).toBe('done');
     expect((await one.send()).replayed).toBe(true);
-    stores[0].down = false;
-    tend(0);
+    stores[0].link.down = false;
     expect(await two.send()).toMatchObject({ text: 'done', replayed: true });
   });
 
@@ -213,7 +286,10 @@ describe('on a shared store', () => {
 
 describeRedis('on Redis', () => {
   const redis = useRedis();
-  onAnySharedStore(() => Promise.all(LIBRARIES.map((library) => redis.store({ library }))));
+  onAnySharedStore(
+    () => Promise.all(LIBRARIES.map((library) => redis.store({ library }))),
+    3_600_000,
+  );
 
   test('a frozen server gives 503, and the write runs once it is back', async () => {
     const { send, runs } = await guardedApp({ store: await redis.store({ timeoutMs: 500 }) });

@@ -56,7 +56,8 @@ class Model {
     client.expected = 'nothing';
     await disconnect(client, client.res);
     for (const run of this.handlers) {
-      if (run.client === client) run.expiresAt = this.app.clock.now + TTL_MS;
+      const reader = run.client === client || (run.text && run.duplicates.includes(client));
+      if (reader && run.client.expected) run.expiresAt = this.app.clock.now + TTL_MS;
       run.duplicates = run.duplicates.filter((duplicate) => duplicate !== client);
     }
   }
@@ -65,7 +66,9 @@ class Model {
     this.app.clock.advance(ms);
     this.tend();
     // Claims are tended, and so taken over, in the order in which they began.
-    const expired = [...this.holders.values()].filter((run) => run.expiresAt <= this.app.clock.now);
+    const read = (run) => run.text && run.duplicates.length > 0;
+    const due = (run) => run.expiresAt <= this.app.clock.now && !read(run);
+    const expired = [...this.holders.values()].filter(due);
     for (const run of expired) await this.free(run);
   }
 
@@ -73,8 +76,7 @@ class Model {
     if (this.holders.get(run.key) !== run) return;
     this.holders.delete(run.key);
     const duplicates = run.duplicates.splice(0);
-    if (run.text) for (const follower of duplicates) follower.expected = 'nothing';
-    else if (duplicates.length > 0) await this.start(duplicates.shift(), duplicates);
+    if (duplicates.length > 0) await this.start(duplicates.shift(), duplicates);
   }
 
   async write(index) {

@@ -1,5 +1,7 @@
-import { randomUUID } from 'node:crypto';
+import { randomBytes, randomUUID } from 'node:crypto';
 import { Readable } from 'node:stream';
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
 import { gunzipSync } from 'node:zlib';
 import { describe, expect, test } from '@jest/globals';
 import compression from 'compression';
@@ -7,8 +9,11 @@ import cors from 'cors';
 import express from 'express';
 import session from 'express-session';
 import helmet from 'helmet';
-import { memoryStore } from 'sessionward';
-import { guardedApp } from './guarded-app.js';
+import { idempotencyKey, memoryStore } from 'sessionward';
+import { testRegistry } from '../support/registry.js';
+import { remoteStore } from '../support/remote-store.js';
+import { serve } from '../support/serve.js';
+import { guardedApp, start } from './guarded-app.js';
 import { STORES } from './stores.js';
 
 const TEXT = 'héllo wörld '.repeat(200);
@@ -124,10 +129,51 @@ test('a stored answer holds no more memory than its own bytes', async () => {
   const { send, clock } = await guardedApp({
     store,
     handler: (req, res) =>
-      req.method === 'PUT' ? res.write('abc') | res.end('d') : res.send('abcd'),
+      req.method === 'PUT' ? res.writeHead(200).end('abcd') : res.send('abcd'),
   });
   await send();
   await send({ method: 'PUT' });
-  const records = store.records('idempotency').list(undefined, 10, clock.now);
+  const records = await store.records('idempotency').list(undefined, 10, clock.now);
   expect(records.map(({ fields }) => fields.body.buffer.byteLength)).toEqual([4, 4]);
+});
+
+test('an answer written in one end costs two store operations, and opens no log', async () => {
+  const { store } = remoteStore();
+  const operations = [];
+  const counted = (name, limits) =>
+    new Proxy(store.records(name, limits), {
+      get: (records, operation) => (operations.push(operation), records[operation]),
+    });
+  const { send, clock } = await guardedApp({ store: { ...store, records: counted } });
+  await send();
+  expect(operations).toEqual(['write', 'write']);
+  expect((await store.logs.usage(clock.now)).entries).toBe(0);
+});
+
+test.each([
+  ['streams', (res, bytes) => res.write(bytes) | res.end()],
+  ['is large', (res, bytes) => res.send(bytes)],
+])('an answer that %s is stored once, in a log', async (_, answer) => {
+  const bytes = randomBytes(2 ** 20);
+  const { send, registry } = await guardedApp({ handler: (_req, res) => answer(res, bytes) });
+  await send();
+  expect((await send()).bytes.equals(bytes)).toBe(true);
+  const { idempotency, logs } = await registry.snapshot();
+  expect([idempotency.bytes < 2000, Math.floor(logs.bytes / bytes.length)]).toEqual([true, 1]);
+});
+
+test('no stored answer keeps its URL alive', async () => {
+  setFlagsFromString('--expose-gc');
+  const collect = runInNewContext('gc');
+  const app = express().use(idempotencyKey({ registry: testRegistry().registry }));
+  const url = await serve(app.use((_req, res) => res.write('a') | res.end()));
+  const heapAfter = async (from) => {
+    for (let at = from; at < from + 300; at += 1) {
+      await start(`${url}/sessions/a-long-session-id-${at}/x?${'p'.repeat(15_000)}`).done;
+    }
+    collect();
+    return process.memoryUsage().heapUsed;
+  };
+  const before = await heapAfter(0);
+  expect(((await heapAfter(300)) - before) / 300).toBeLessThan(10_000);
 });

@@ -49,10 +49,10 @@ test('keyed writes with no credentials warn once, and only from afar', async () 
   const remote = { 'X-Forwarded-For': '192.0.2.1' };
   await send();
   await send({ headers: { ...remote, Authorization: 'Bearer a' } });
-  expect(warnings).toEqual([]);
+  expect(warnings).toEqual(['principal_not_found']);
   await send({ headers: remote });
   await send({ headers: remote });
-  expect(warnings).toEqual(['anonymous_idempotency_key']);
+  expect(warnings).toEqual(['principal_not_found', 'anonymous_idempotency_key']);
 });
 
 describe('what is remembered', () => {
@@ -171,4 +171,78 @@ test('replays and refusals are reported, with neither the key nor the body', asy
     },
   ]);
   expect(JSON.stringify(decisions)).not.toContain('secret');
+});
+
+describe('tenants', () => {
+  const claims = (req, _res, next) => {
+    if (req.get('x-login')) req.user = JSON.parse(req.get('x-login'));
+    next();
+  };
+  const user = (fields, headers) => ({
+    headers: { 'X-Login': JSON.stringify({ id: 1, ...fields }), ...headers },
+  });
+  const staging = (Cookie) => ({ headers: { Authorization: 'Basic c3RhZ2luZw==', Cookie } });
+  const app = (options) => guardedApp({ before: [claims, express.json()], ...options });
+
+  test.each([
+    ['host', user({}, { Host: 'a.example' }), user({}, { Host: 'b.example' })],
+    ['tenant header', user({}, { 'X-Tenant-Id': 'a' }), user({}, { 'X-Tenant-Id': 'b' })],
+    ['project header', user({}, { 'OpenAI-Project': 'a' }), user({}, { 'OpenAI-Project': 'b' })],
+    ['organisation on the user', user({ orgId: 'a' }), user({ orgId: 'b' })],
+    ['cookie behind a shared password', staging('who=ann'), staging('who=bob')],
+  ])("one key under another %s never gets the first's answer", async (_, first, second) => {
+    const { send } = await app();
+    await send(first);
+    expect(await send(second)).toMatchObject({ text: '{"run":2}', replayed: false });
+    expect(await send(first)).toMatchObject({ text: '{"run":1}', replayed: true });
+  });
+
+  test.each([
+    ['port', user({}, { Host: 'a.example:1' }), user({}, { Host: 'A.example:2' })],
+    ["instance's address", user({}, { Host: '10.0.0.1' }), user({}, { Host: 'localhost' })],
+    ['analytics cookie', staging('who=ann; _ga=1'), staging('_ga=2; who=ann; AWSALB=x')],
+  ])('a retry with another %s is replayed', async (_, first, second) => {
+    const { send } = await app();
+    await send(first);
+    expect((await send(second)).replayed).toBe(true);
+  });
+
+  test('a tenant from identify replaces the guess', async () => {
+    const { send } = await app({ identify: (req) => ({ tenant: req.get('x-realm') }) });
+    await send(user({}, { 'X-Realm': 'a', Host: 'one.example' }));
+    expect((await send(user({}, { 'X-Realm': 'a', Host: 'two.example' }))).replayed).toBe(true);
+    expect((await send(user({}, { 'X-Realm': 'b', Host: 'one.example' }))).replayed).toBe(false);
+  });
+
+  test('run keeps the tenants of one principal apart', async () => {
+    const { guard } = await app();
+    const run = (tenant) => guard.run({ principal: 1, tenant }, 'k', {}, () => tenant);
+    const results = [await run('a'), await run('b'), await run(undefined), await run('a')];
+    expect(results.map(({ outcome }) => outcome)).toEqual(['ran', 'ran', 'ran', 'replayed']);
+  });
+
+  test.each([
+    ['a', [false, true]],
+    [undefined, [false, false]],
+  ])('endSession with the tenant %s reaches stored and running keys', async (tenant, replays) => {
+    const { send, run, registry } = await app({
+      identify: (req) => ({ tenant: req.get('x-realm') }),
+      handler: (req, res, number) => (number < 3 ? undefined : res.send('done')),
+    });
+    const both = (key) =>
+      Promise.all(
+        ['a', 'b'].map((realm) =>
+          send({ key, path: '/sessions/s/input', ...user({}, { 'X-Realm': realm }) }),
+        ),
+      );
+    const running = both('running');
+    const held = [await run(1), await run(2)];
+    await both('stored');
+    await registry.endSession({ principal: 1, session: 's', tenant });
+    for (const { res } of held) res.send('done');
+    await running;
+    for (const key of ['running', 'stored']) {
+      expect((await both(key)).map(({ replayed }) => replayed)).toEqual(replays);
+    }
+  });
 });

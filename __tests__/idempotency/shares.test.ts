@@ -1,5 +1,5 @@
 import { expect, test } from '@jest/globals';
-import { idempotencyKey } from 'sessionward';
+import { idempotencyKey, memoryStore } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
 
@@ -58,12 +58,34 @@ test("one principal's waiting duplicates leave room for another's", async () => 
   expect([await replays(anns), await replays(bobs)]).toEqual([2000, 1]);
 });
 
-test('unfinished answers hold 128 MiB in all, and the largest gives way', async () => {
+test('no crowd of addresses takes the places of a principal that waits', async () => {
+  const { run } = idempotencyKey({ registry: testRegistry().registry, waitMs: 60_000 });
+  const { work, finish } = slowWork();
+  const stranger = (number) => ({ address: `10.0.0.${number % 50}`, owner: `o${number % 50}` });
+  const crowd = many(12_000, (number) => run(stranger(number), 'k', {}, work));
+  const anns = many(2, () => run(ANN, 'k', {}, work));
+  await new Promise(setImmediate);
+  finish();
+  expect((await Promise.all(anns)).map(({ outcome }) => outcome)).toEqual(['ran', 'replayed']);
+  expect((await Promise.all(crowd)).filter(({ code }) => code)).toHaveLength(1950);
+});
+
+test('no crowd of addresses fills the store with running writes', async () => {
+  const store = memoryStore({ maxIdempotencyBytes: MIB });
+  const { run } = idempotencyKey({ registry: testRegistry({ store }).registry });
+  const { work } = slowWork();
+  many(5000, (number) => run({ address: `a${number}`, owner: `o${number}` }, 'k', {}, work));
+  await new Promise(setImmediate);
+  expect((await run(ANN, 'k', {}, () => {})).outcome).toBe('ran');
+  expect((await run({ address: 'a4000', owner: 'o4000' }, 'k', { n: 2 }, work)).status).toBe(422);
+});
+
+test('unfinished answers hold 128 MiB in all, and the oldest gives way', async () => {
   const { begin, send, run, registry, clock } = await guardedApp({
     handler: null,
     maxResponseBytes: 128 * MIB,
   });
-  const held = async () => Math.floor((await registry.snapshot()).idempotency.bytes / MIB);
+  const held = async () => Math.floor((await registry.snapshot()).logs.bytes / MIB);
   const responses = [];
   for (const [key, size] of Object.entries({ large: 100, medium: 27, small: 2 })) {
     const client = begin({ key });

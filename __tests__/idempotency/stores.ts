@@ -1,31 +1,12 @@
 import { jest } from '@jest/globals';
-import { memoryStore, StoreUnavailableError } from 'sessionward';
+import { memoryStore } from 'sessionward';
+import { remoteStore } from '../support/remote-store.js';
 
-/**
- * One instance's link to a shared store: every answer comes later, as a remote store's does.
- * Setting `down` makes it fail, and `gate` holds writes back until that promise settles.
- */
-export function remoteStore(backing = memoryStore()) {
-  const link = { down: false, gate: Promise.resolve() };
-  const later =
-    (operation) =>
-    async (...args) => {
-      await new Promise(setImmediate);
-      await link.gate;
-      if (link.down) throw new StoreUnavailableError('down');
-      return operation(...args);
-    };
-  const records = (name, limits) => {
-    const share = backing.records(name, limits);
-    const operations = ['read', 'write', 'delete', 'list', 'usage'];
-    return Object.fromEntries(operations.map((each) => [each, later(share[each].bind(share))]));
-  };
-  return Object.assign(link, backing, { shared: true, records });
-}
+const RENEW_EVERY_MS = 2000;
 
 export const STORES = [
   ['the memory store', () => memoryStore()],
-  ['a remote store', () => remoteStore()],
+  ['a remote store', () => remoteStore().store],
 ];
 
 /** Takes over the timers that tend claims. The returned function makes one instance's tick. */
@@ -33,6 +14,7 @@ export function manualTending() {
   const { setInterval } = globalThis;
   const ticks = [];
   jest.spyOn(globalThis, 'setInterval').mockImplementation((tick, ms) => {
+    if (ms !== RENEW_EVERY_MS) return setInterval(tick, ms);
     ticks.push(tick);
     return setInterval(() => {}, ms);
   });

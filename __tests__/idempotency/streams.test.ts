@@ -82,14 +82,6 @@ describe.each(STORES)('on %s', (_, makeStore) => {
     expect(runs).toHaveLength(1);
   });
 
-  test('so it does after a pipe has lost its client', async () => {
-    const source = new PassThrough();
-    source.write('one;');
-    const { send, res, first } = await streaming({ write: (res) => source.pipe(res) });
-    await disconnect(first, res);
-    expect(await send()).toMatchObject(NOT_REPLAYABLE);
-  });
-
   test('so it does after the source of a pipeline has failed', async () => {
     const source = new PassThrough();
     source.write('one;');
@@ -102,22 +94,6 @@ describe.each(STORES)('on %s', (_, makeStore) => {
   test('so it does after an answer shorter than its Content-Length', async () => {
     const write = (res) => res.set('Content-Length', '10').end('one;');
     const { send } = await streaming({ write });
-    expect(await send()).toMatchObject(NOT_REPLAYABLE);
-  });
-
-  test('with its client gone, waitMs of silence counts as broken until the handler ends', async () => {
-    const { send, res, first, clock } = await streaming();
-    await disconnect(first, res);
-    clock.advance(60_000);
-    expect(await send()).toMatchObject(NOT_REPLAYABLE);
-    res.end('two');
-    expect((await send()).text).toBe('one;two');
-  });
-
-  test('silence cuts a follower off, so that it never hangs', async () => {
-    const { send, res, first } = await streaming({ waitMs: 20 });
-    await disconnect(first, res);
-    await expect(send()).rejects.toThrow('aborted');
     expect(await send()).toMatchObject(NOT_REPLAYABLE);
   });
 

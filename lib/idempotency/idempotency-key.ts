@@ -1,15 +1,29 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
-import { andThen, type Awaitable, isPending } from '../awaitable.js';
-import type { CallerLike } from '../registry/caller.js';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
-import { Exchange } from './exchange.js';
-import { agreed, keyInBody, keyInHeader, type KeyReading } from './key.js';
-import { ledgerOf } from './ledger.js';
+import type { CallerLike } from '../registry/caller.js';
+import { GuardedRequest, UNKEYED } from './guarded-request.js';
 import { type IdempotencyKeyOptions, parseIdempotencyOptions } from './options.js';
-import { type Refusal, refusal } from './refusals.js';
-import { type Body, inspectBody } from './request/body.js';
-import { watchForHiddenKey } from './request/hidden-key.js';
 import { runOnce, type RunResult } from './run.js';
+
+declare global {
+  namespace Express {
+    interface Request {
+      /**
+       * Lets a handler behind `idempotencyKey` say what its status does not. On a request with no
+       * key, these do nothing.
+       *
+       * @example
+       * streamText({ model, prompt, onError: req.idempotency.release });
+       */
+      idempotency: {
+        /** The effect is made: the write never runs again, and even a failure is replayed. */
+        keep(this: void): void;
+        /** Nothing was made: the key is free again, whatever the status. */
+        release(this: void): void;
+      };
+    }
+  }
+}
 
 export interface IdempotencyGuard extends RequestHandler {
   /**
@@ -29,10 +43,6 @@ export interface IdempotencyGuard extends RequestHandler {
   ): Promise<RunResult<Value>>;
 }
 
-/** Marks a request that a guard has taken, which would wait for itself at a second one. */
-const taken = Symbol('idempotencyKey');
-type Marked = Request & { [taken]?: true };
-
 /**
  * Runs a keyed write once, and gives every retry the first answer.
  *
@@ -43,45 +53,13 @@ type Marked = Request & { [taken]?: true };
  */
 export function idempotencyKey(options?: IdempotencyKeyOptions): IdempotencyGuard {
   const settings = parseIdempotencyOptions(options);
-  const { core, header, bodyField, required } = settings;
   const methods = new Set(settings.methods);
-  const ledger = ledgerOf(core);
-  const missing: Refusal = {
-    ...refusal('idempotency_key_missing'),
-    detail: `This write needs an idempotency key. Send a unique one in the ${header} header.`,
-  };
-  const hidden = refusal('idempotency_key_hidden');
 
-  function keyOf(inHeader: KeyReading, body: Body): KeyReading {
-    if (body.hidesKey) return hidden;
-    return agreed(inHeader, keyInBody(body.value, bodyField)) ?? (required ? missing : undefined);
-  }
-
-  function passUnkeyed(req: Marked, res: Response, body: Body, next: NextFunction): void {
-    if (!bodyField || body.state !== 'unread') return next();
-    watchForHiddenKey(req, res, bodyField, {
-      pass: next,
-      refuse: () => new Exchange(settings, ledger, req, res).refuse(hidden),
-      missed: () => req[taken] ?? core.warnings.warn(hidden.code, hidden.detail, req),
-    });
-  }
-
-  function idempotencyKeyMiddleware(req: Marked, res: Response, next: NextFunction): void {
-    if (!methods.has(req.method) || req[taken]) return next();
+  function idempotencyKeyMiddleware(req: Request, res: Response, next: NextFunction): void {
     useDictionaryMode(req, res);
-    const inHeader = keyInHeader(req, header);
-    const inspected = inspectBody(req, res, bodyField, inHeader !== undefined);
-
-    const done = andThen(inspected, (body): Awaitable<void> => {
-      // The client went while we looked at its body, which the app's parser would now skip.
-      if (isPending(inspected) && req.readableAborted) return;
-      const key = keyOf(inHeader, body);
-      if (key === undefined) return passUnkeyed(req, res, body, next);
-      req[taken] = true;
-      const exchange = new Exchange(settings, ledger, req, res);
-      return typeof key === 'object' ? exchange.refuse(key) : exchange.serve(key, body, next);
-    });
-    if (isPending(done)) done.then(undefined, next);
+    // A request that one guard has taken would wait for itself at a second.
+    if ((req.idempotency ??= UNKEYED) !== UNKEYED || !methods.has(req.method)) return next();
+    new GuardedRequest(settings, req, res, next).serve().catch(next);
   }
 
   const run: IdempotencyGuard['run'] = (...args) => runOnce(settings, ...args);

@@ -1,8 +1,11 @@
 import { isUtf8 } from 'node:buffer';
+import { hash } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
-import { type Refusal, refusal } from './refusals.js';
-
-export const DEFAULT_BODY_FIELD = 'idempotencyKey';
+import type { Request } from 'express';
+import type { Refusal } from '../refusal.js';
+import { budgetOwnerOf, type Caller, scopeOf } from '../registry/caller.js';
+import { DEFAULT_BODY_FIELD, type IdempotencySettings } from './options.js';
+import { KEY_AMBIGUOUS, KEY_INVALID } from './refusals.js';
 
 const PRINTABLE = /^[^\p{Cc}\p{Cs}\p{Zl}\p{Zp}]{1,255}$/u;
 /** RFC 8941 §3.3.3. The draft defines no parameters, so any that follow are ignored. */
@@ -25,10 +28,33 @@ export function readIdempotencyKey(body: unknown, field = DEFAULT_BODY_FIELD): s
   throw Object.assign(new TypeError(key.detail), { code: key.code, status: key.status });
 }
 
+/** A write under a key. */
+export interface KeyedWrite {
+  caller: Caller;
+  /** The method and path. */
+  target: string;
+  key: string;
+  /** The fingerprint of what must stay the same under the key. */
+  request: string;
+  req?: Request;
+}
+
+/** Claims a write, or finds what its duplicate gets. */
+export async function admitWrite(settings: IdempotencySettings, write: KeyedWrite) {
+  const { caller, target, key, request, req } = write;
+  const { owner, session, tenant } = caller;
+  const scope = scopeOf(caller);
+  const parts = scope ? [owner, session, target, key, scope] : [owner, session, target, key];
+  // A hash reveals none of these, and keeps no URL alive.
+  const id = hash('sha256', JSON.stringify(parts), 'base64url');
+  const work = { owner, session, tenant, budgetOwner: budgetOwnerOf(caller), id, request };
+  return { work, admission: await settings.claims.admit(work, settings, req?.res) };
+}
+
 export function checkKey(value: unknown): KeyReading {
   if (value === undefined || value === null) return undefined;
   const valid = typeof value === 'string' && PRINTABLE.test(value) && value.trim() !== '';
-  return valid ? value : refusal('idempotency_key_invalid');
+  return valid ? value : KEY_INVALID;
 }
 
 export function keyInBody(body: unknown, field: string | false): KeyReading {
@@ -40,15 +66,17 @@ export function keyInHeader(req: IncomingMessage, header: string): KeyReading {
   const value = req.headers[header]?.toString();
   if (value === undefined) return undefined;
   // Node joins repeated headers with a comma, which a key may hold too.
-  const lines = value.includes(',') ? req.headersDistinct[header] : undefined;
-  return lines && lines.length > 1 ? lines.map(parseHeader).reduce(agreed) : parseHeader(value);
+  const isLine = (_: string, at: number) =>
+    at % 2 && req.rawHeaders[at - 1]!.toLowerCase() === header;
+  const lines = value.includes(',') ? req.rawHeaders.filter(isLine) : [];
+  return lines.length > 1 ? lines.map(parseHeader).reduce(agreed) : parseHeader(value);
 }
 
 /** The one key that two places name. */
 export function agreed(first: KeyReading, second: KeyReading): KeyReading {
   if (second === undefined || typeof first === 'object') return first;
   if (first === undefined || typeof second === 'object') return second;
-  return first === second ? first : refusal('idempotency_key_ambiguous');
+  return first === second ? first : KEY_AMBIGUOUS;
 }
 
 function parseHeader(line: string): KeyReading {

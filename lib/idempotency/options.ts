@@ -1,9 +1,15 @@
 import { constants } from 'node:buffer';
 import { METHODS } from 'node:http';
+import type { Request } from 'express';
 import { z } from 'zod';
+import { Claims } from '../answer/claims.js';
+import type { Awaitable } from '../awaitable.js';
 import { callback, headerName, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { type Registry, registryOption } from '../registry/registry.js';
-import { DEFAULT_BODY_FIELD } from './key.js';
+
+export const DEFAULT_BODY_FIELD = 'idempotencyKey';
+
+type KeyOf = (req: Request) => Awaitable<string | number | null | undefined>;
 
 export interface IdempotencyKeyOptions {
   /** Default: `defaultRegistry`. */
@@ -12,6 +18,20 @@ export interface IdempotencyKeyOptions {
   header?: string;
   /** The body field that carries the key, or false for none. Default: `idempotencyKey`. */
   bodyField?: string | false;
+  /**
+   * Finds the key, in place of `header` and `bodyField`. A request for which it finds none has none.
+   *
+   * @example
+   * key: (req) => req.body.messages.at(-1).id
+   */
+  key?: KeyOf;
+  /**
+   * What must stay the same under a key, in place of the query and the body.
+   *
+   * @example
+   * fingerprint: (req) => req.body.params // and not the JSON-RPC id, which a retry changes
+   */
+  fingerprint?: (req: Request) => unknown;
   /** Requests with any other method pass untouched. Default: POST, PATCH, PUT and DELETE. */
   methods?: readonly string[];
   /** Refuses a write that has no key. Default: false. */
@@ -31,6 +51,8 @@ export interface IdempotencyKeyOptions {
   waitMs?: number;
   /** A larger answer is sent but not kept, and its retry gets a 409. Default: 8 MiB. */
   maxResponseBytes?: number;
+  /** Lets the handler see its client go. The answer is then not replayable. Default: false. */
+  cancelOnDisconnect?: boolean;
 }
 
 const method = z
@@ -44,6 +66,8 @@ const schema = z.strictObject({
   bodyField: z
     .union([z.string().min(1), z.literal(false)], 'expected a field name, or false')
     .default(DEFAULT_BODY_FIELD),
+  key: callback<KeyOf>().optional(),
+  fingerprint: callback<(req: Request) => unknown>().optional(),
   methods: z.array(method).min(1).default(['POST', 'PATCH', 'PUT', 'DELETE']),
   required: z.boolean().default(false),
   ttlMs: positiveInteger.default(10 * 60_000),
@@ -51,11 +75,12 @@ const schema = z.strictObject({
   remember: callback<(status: number) => boolean>().optional(),
   waitMs: timerMs.default(10_000),
   maxResponseBytes: positiveInteger.max(constants.MAX_LENGTH).default(8 * 2 ** 20),
+  cancelOnDisconnect: z.boolean().default(false),
 });
 
 export type IdempotencySettings = ReturnType<typeof parseIdempotencyOptions>;
 
 export function parseIdempotencyOptions(options: IdempotencyKeyOptions | undefined) {
   const { registry: core, ...given } = parseOptions('idempotencyKey', schema, options);
-  return { ...given, core };
+  return { ...given, core, claims: core.part(Claims) };
 }

@@ -1,82 +1,76 @@
-import { MAX_DEPTH } from './fingerprint.js';
+import type { IncomingMessage } from 'node:http';
+import type { Obstacle } from '../answer/claims.js';
+import { MAX_DEPTH } from '../answer/fingerprint.js';
+import { Refusal } from '../refusal.js';
+import type { Caller } from '../registry/caller.js';
+import type { Core } from '../registry/core.js';
 
-interface Reason {
-  status: number;
-  detail: string;
-  retryAfterMs?: number;
-}
+const RETRY = { retryAfterMs: 1000 };
 
-const RETRY_AFTER_MS = 1000;
+export const KEY_INVALID = new Refusal(
+  'idempotency_key_invalid',
+  'An idempotency key is one string of 1 to 255 printable characters.',
+);
+export const KEY_AMBIGUOUS = new Refusal(
+  'idempotency_key_ambiguous',
+  'The request carries two different idempotency keys. Send one.',
+);
+export const BODY_TOO_DEEP = new Refusal(
+  'idempotency_body_too_deep',
+  `The body is nested more than ${MAX_DEPTH} levels deep.`,
+);
+export const BODY_CONSUMED = new Refusal(
+  'idempotency_body_consumed',
+  'Earlier middleware read the body and left nothing to compare a retry with. ' +
+    'Mount idempotencyKey() before it.',
+);
 
-const REASONS = {
-  idempotency_key_missing: {
-    status: 400,
-    detail: 'This write needs an idempotency key.',
-  },
-  idempotency_key_invalid: {
-    status: 400,
-    detail: 'An idempotency key is one string of 1 to 255 printable characters.',
-  },
-  idempotency_key_ambiguous: {
-    status: 400,
-    detail: 'The request carries two different idempotency keys. Send one.',
-  },
-  idempotency_key_hidden: {
-    status: 400,
-    detail:
-      'The idempotency key is in a body that is not parsed yet. Send the key in the header, ' +
-      'or mount idempotencyKey() after the body parser.',
-  },
-  idempotency_body_too_deep: {
-    status: 400,
-    detail: `The body is nested more than ${MAX_DEPTH} levels deep.`,
-  },
-  idempotency_in_progress: {
-    status: 409,
-    detail: 'A request with this idempotency key is still running. Retry with the same key.',
-    retryAfterMs: RETRY_AFTER_MS,
-  },
-  idempotency_not_replayable: {
-    status: 409,
-    detail:
-      'A request with this idempotency key was accepted, but its answer cannot be replayed: it ' +
+export const OBSTACLES: Record<Obstacle, Refusal> = {
+  busy: new Refusal(
+    'idempotency_in_progress',
+    'A request with this idempotency key is still running. Retry with the same key.',
+    RETRY,
+  ),
+  lost: new Refusal(
+    'idempotency_not_replayable',
+    'A request with this idempotency key was accepted, but its answer cannot be replayed: it ' +
       'broke off, or was too large to keep (see maxResponseBytes). Do not retry.',
-  },
-  idempotency_key_reused: {
-    status: 422,
-    detail: 'This idempotency key was used with another query or body. Use a new key.',
-  },
-  idempotency_too_many_running: {
-    status: 429,
-    detail: 'Too many of your keyed writes are still running. This one did not run.',
-    retryAfterMs: RETRY_AFTER_MS,
-  },
-  idempotency_body_consumed: {
-    status: 500,
-    detail:
-      'Earlier middleware read the body and left nothing to compare a retry with. ' +
-      'Mount idempotencyKey() before it.',
-  },
-  idempotency_store_full: {
-    status: 503,
-    detail: 'Running writes fill the store (see maxIdempotencyBytes). This one did not run.',
-    retryAfterMs: RETRY_AFTER_MS,
-  },
-  store_unavailable: {
-    status: 503,
-    detail: 'The idempotency store is unavailable. The write did not run; retry with the same key.',
-    retryAfterMs: RETRY_AFTER_MS,
-  },
-} satisfies Record<string, Reason>;
+  ),
+  mismatch: new Refusal(
+    'idempotency_key_reused',
+    'This idempotency key was used with another query or body. Use a new key.',
+  ),
+  'too-many': new Refusal(
+    'idempotency_too_many_running',
+    'Too many of your keyed writes are still running. This one did not run.',
+    RETRY,
+  ),
+  full: new Refusal(
+    'idempotency_store_full',
+    'Running writes fill the store (see maxIdempotencyBytes). This one did not run.',
+    RETRY,
+  ),
+  unavailable: new Refusal(
+    'store_unavailable',
+    'The idempotency store is unavailable. The write did not run; retry with the same key.',
+    RETRY,
+  ),
+};
 
-export type RefusalCode = keyof typeof REASONS;
-
-/** Only a refusal with `retryAfterMs` is worth a retry. */
-export interface Refusal extends Reason {
-  outcome: 'refused';
-  code: RefusalCode;
+/** `header` is where the client could have sent one. */
+export function keyMissing(header?: string): Refusal {
+  const advice = header ? ` Send a unique one in the ${header} header.` : '';
+  return new Refusal('idempotency_key_missing', `This write needs an idempotency key.${advice}`);
 }
 
-export function refusal(code: RefusalCode): Refusal {
-  return { outcome: 'refused', code, ...REASONS[code] };
+export function reportRefusal(core: Core, refusal: Refusal, caller: Caller, req?: IncomingMessage) {
+  const { code, detail } = refusal;
+  // This one is for the app's author to fix, who may not see the client's error.
+  if (refusal === BODY_CONSUMED) core.warnings.warn(code, detail, req);
+  core.decisions.report({ part: 'idempotency', action: 'refuse', code }, caller, req);
+}
+
+export function reportReplay(core: Core, live: boolean, caller: Caller, req?: IncomingMessage) {
+  const code = live ? 'idempotency_followed' : 'idempotency_replayed';
+  core.decisions.report({ part: 'idempotency', action: 'replay', code }, caller, req);
 }

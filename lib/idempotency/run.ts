@@ -1,19 +1,29 @@
 import { deserialize, serialize } from 'node:v8';
+import type { Claim } from '../answer/claim.js';
+import { fingerprint } from '../answer/fingerprint.js';
+import { bytesOf } from '../answer/replay.js';
+import type { RefusalCode } from '../codes.js';
+import type { Refusal } from '../refusal.js';
 import type { CallerLike } from '../registry/caller.js';
-import type { Claim } from './claim.js';
-import { reportRefusal, reportReplay } from './events.js';
-import { fingerprint } from './fingerprint.js';
-import { checkKey } from './key.js';
-import { type Admission, ledgerOf } from './ledger.js';
+import { StoreUnavailableError } from '../store/contract.js';
+import { admitWrite, checkKey } from './key.js';
 import type { IdempotencySettings } from './options.js';
-import { type Refusal, refusal } from './refusals.js';
-import { writeOf } from './write.js';
+import { BODY_TOO_DEEP, keyMissing, OBSTACLES, reportRefusal, reportReplay } from './refusals.js';
 
 /** A replayed `value` is a structured clone of the first. */
-export type RunResult<Value> = { outcome: 'ran' | 'replayed'; value: Value } | Refusal;
+export type RunResult<Value> =
+  | { outcome: 'ran' | 'replayed'; value: Value }
+  | {
+      outcome: 'refused';
+      code: RefusalCode;
+      status: number;
+      detail: string;
+      /** Only a refusal that has this is worth a retry. */
+      retryAfterMs?: number;
+    };
 
 /** No request has this target, so its keys never meet those of a route. */
-const TARGET = 'run';
+const target = 'run';
 
 export async function runOnce<Value>(
   settings: IdempotencySettings,
@@ -24,36 +34,37 @@ export async function runOnce<Value>(
 ): Promise<RunResult<Value>> {
   const { core, required, bodyField } = settings;
   const caller = core.callers.callerOf(source);
-  const key = checkKey(givenKey) ?? (required ? refusal('idempotency_key_missing') : undefined);
-  if (key === undefined) return { outcome: 'ran', value: await work() };
-
-  const admit = () => {
-    if (typeof key === 'object') return key;
-    const request = fingerprint('', payload, bodyField);
-    if (request === undefined) return refusal('idempotency_body_too_deep');
-    return ledgerOf(core).admit(writeOf(caller, TARGET, key, request), settings);
+  const refuse = (refusal: Refusal): RunResult<Value> => {
+    reportRefusal(core, refusal, caller);
+    const { code, status, detail, retryAfterMs } = refusal;
+    return { outcome: 'refused', code, status, detail, ...(retryAfterMs && { retryAfterMs }) };
   };
-  // An answer that is written in one step is never there to follow.
-  const admission = (await admit()) as Exclude<Admission, { outcome: 'follow' }>;
 
+  const key = checkKey(givenKey) ?? (required ? keyMissing() : undefined);
+  if (key === undefined) return { outcome: 'ran', value: await work() };
+  if (typeof key === 'object') return refuse(key);
+  const request = fingerprint('', payload, bodyField);
+  if (request === undefined) return refuse(BODY_TOO_DEEP);
+
+  const { admission } = await admitWrite(settings, { caller, target, key, request });
   if (admission.outcome === 'claimed') {
     return { outcome: 'ran', value: await perform(admission.claim, work) };
   }
-  if (admission.outcome === 'refused') {
-    reportRefusal(core, admission, caller);
-    return admission;
+  if (admission.outcome !== 'answered') return refuse(OBSTACLES[admission.outcome]);
+  try {
+    const bytes = await bytesOf(admission.answer);
+    if (!bytes) return refuse(OBSTACLES.lost);
+    reportReplay(core, false, caller);
+    return { outcome: 'replayed', value: deserialize(bytes) as Value };
+  } catch (error) {
+    if (error instanceof StoreUnavailableError) return refuse(OBSTACLES.unavailable);
+    throw error;
   }
-  reportReplay(core, 'stored', caller);
-  // Buffers in the value are views of these bytes, so each replay gets its own.
-  return { outcome: 'replayed', value: deserialize(Buffer.from(admission.answer.body)) as Value };
 }
 
-async function perform<Value>(
-  claim: Claim,
-  work: () => Value | PromiseLike<Value>,
-): Promise<Value> {
+async function perform<Value>(claim: Claim, work: () => Value | PromiseLike<Value>) {
   // No connection says when the caller has gone, so `ttlMs` counts from the start.
-  claim.abandon();
+  claim.removeReader();
   let value: Value;
   try {
     value = await work();
@@ -61,13 +72,11 @@ async function perform<Value>(
     await claim.release();
     throw error;
   }
-  claim.accept('', true);
   try {
-    claim.append(serialize(value), undefined, true);
+    await claim.end(serialize(value));
   } catch {
     // The work is done, though its value cannot be cloned.
-    claim.lose();
+    await claim.lose();
   }
-  await claim.end();
   return value;
 }

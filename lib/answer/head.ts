@@ -19,7 +19,8 @@ export function headOf(res: ServerResponse, writeHeadArguments: unknown[] = []):
   const headers = res.getHeaders();
   const given = typeof second === 'string' ? third : (third ?? second);
   if (given) Object.assign(headers, byName(given));
-  const phrase = typeof second === 'string' ? second : (res.statusMessage ?? '');
+  const own = hasPhrase(res) ? res.statusMessage : undefined;
+  const phrase = typeof second === 'string' ? second : (own ?? '');
   return { status: Number(status), phrase, headers };
 }
 
@@ -46,18 +47,22 @@ export function encodeHead(
 export function replayHead(res: ServerResponse, encoded: string): void {
   const [status, phrase, headers] = JSON.parse(encoded) as Head;
   res.statusCode = status;
-  if (phrase) res.statusMessage = phrase;
+  if (phrase && hasPhrase(res)) res.statusMessage = phrase;
   for (const [name, value] of headers) {
     if (value === null) res.removeHeader(name);
     else res.setHeader(name, value);
   }
-  res.setHeader('Idempotent-Replayed', 'true');
 }
 
 /** The coding that was picked to suit the request's `Accept-Encoding`, as compression() does. */
 export function negotiatedCoding(headers: OutgoingHttpHeaders): string | undefined {
   const coding = headers['content-encoding']?.toString();
   return coding && /accept-encoding/i.test(String(headers.vary)) ? coding : undefined;
+}
+
+/** HTTP/2 has none, and Node warns whoever asks for it. */
+function hasPhrase(res: ServerResponse): boolean {
+  return res.req.httpVersionMajor !== 2;
 }
 
 /** `writeHead` takes an object, a list of pairs, or names and values in one flat list. */

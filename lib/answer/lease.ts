@@ -1,0 +1,127 @@
+import type { Core } from '../registry/core.js';
+import type { Change, Log, LogWriter, Written } from '../store/contract.js';
+
+/** Shorter than the default `waitMs`, so that a waiting duplicate outlasts a killed instance. */
+export const LEASE_MS = 8000;
+/** A private store dies with its process, so there the lease need never run out. */
+const PRIVATE_LEASE_MS = 365 * 24 * 3_600_000;
+/** Other instances learn of quicker work by their first few polls, so it publishes nothing. */
+const ANNOUNCE_AFTER_MS = 50;
+
+/** One piece of work that must not run twice. */
+export interface Work {
+  owner: string;
+  session: string | undefined;
+  tenant: string | undefined;
+  /** Whose limits it counts against. */
+  budgetOwner: string;
+  /** Names its record among the owner's. */
+  id: string;
+  /** The fingerprint of what was asked for. */
+  request: string;
+}
+
+export interface Rules {
+  ttlMs: number;
+  waitMs: number;
+  maxKeysPerSession: number;
+  maxResponseBytes: number;
+}
+
+/**
+ * The work's record in the store. `token` tells one lease from the next, `head` is the encoded
+ * status and headers, and `upload` is the digest of a request body that was not parsed, or empty.
+ */
+export type Stored = { token: string; request: string } & (
+  | { state: 'running' }
+  /** It took effect. Its log tells whether the answer is still coming, so no clock has to. */
+  | { state: 'accepted'; log?: string; head?: string; upload?: string }
+  | ({ state: 'done'; head: string; upload: string } & ({ body: Buffer } | { log: string }))
+  | { state: 'lost' }
+);
+
+/**
+ * Names a lease's log, and its channel. There the lease says "changed" of its record, and other
+ * instances say "reading" while they follow its answer.
+ */
+export function nameOf(token: string): string {
+  return `answer:${token}`;
+}
+
+let serial = 0;
+
+/** The right to write one record, for as long as the record carries this lease's token. */
+export class Lease {
+  readonly token: string;
+  readonly request: string;
+  /** False once the record is another's, or its session has ended. */
+  held = true;
+  readonly #startedAt = performance.now();
+
+  constructor(
+    private readonly core: Core,
+    readonly work: Work,
+    readonly rules: Rules,
+    private readonly pinned: boolean,
+  ) {
+    this.token = `${core.instanceId}:${++serial}`;
+    this.request = work.request;
+  }
+
+  get log(): Log {
+    return this.core.store.logs.at(this.work.owner, nameOf(this.token), this.core.now);
+  }
+
+  /** Writes the record, unless there is one. */
+  take(): Promise<Written> {
+    const { token, request } = this;
+    return this.#put('absent', { state: 'running', token, request }, false);
+  }
+
+  /** Renews the lease, or ends it with the `last` record. */
+  async save(record: Stored, last: boolean): Promise<void> {
+    const { token, request, state } = record;
+    let written = await this.#put({ field: 'token', is: token }, record, last);
+    // After a pause or a restart of the store, the record may be gone with no successor.
+    if (written.outcome === 'unmet' && !written.fields && this.held) {
+      written = await this.#put('absent', record, last);
+    }
+    if (written.outcome === 'unmet') this.held = false;
+    if (written.outcome === 'full' && (state === 'accepted' || state === 'done')) {
+      await this.save({ state: 'lost', token, request }, last);
+    }
+  }
+
+  async surrender(): Promise<void> {
+    const { core, work, token } = this;
+    const when = { field: 'token', is: token };
+    await core.idempotencyRecords.delete(work.owner, work.id, core.now(), when);
+  }
+
+  openLog(): LogWriter {
+    const { session, tenant } = this.work;
+    // With no record, only the duplicates that were waiting already can find it.
+    const ttlMs = this.held ? this.rules.ttlMs : LEASE_MS;
+    const maxBytes = this.rules.maxResponseBytes;
+    return this.log.open({ kind: 'bytes', maxBytes, ttlMs, session, tenant });
+  }
+
+  /** Wakes the duplicates that wait on other instances. They poll too, so this may fail. */
+  announce(): void {
+    const { store } = this.core;
+    if (!store.shared || performance.now() - this.#startedAt < ANNOUNCE_AFTER_MS) return;
+    store.publish(nameOf(this.token), 'changed').catch(() => {});
+  }
+
+  #put(when: Change['when'], set: Stored, last: boolean): Promise<Written> {
+    const { core, rules } = this;
+    const { owner, id, session, tenant } = this.work;
+    const leaseMs = core.store.shared ? LEASE_MS : PRIVATE_LEASE_MS;
+    // Accepted work outlives its instance, or a crash would let it run again.
+    const ttlMs = (last ? 0 : leaseMs) + (set.state === 'running' ? 0 : rules.ttlMs);
+    const pinned = !last && this.pinned;
+    const maxPerSession = last ? rules.maxKeysPerSession : undefined;
+    const change = { when, replace: true, set, ttlMs, pinned, session, tenant, maxPerSession };
+    return core.idempotencyRecords.write(owner, id, change, core.now());
+  }
+}

@@ -1,0 +1,191 @@
+import type { NextFunction, Request, Response } from 'express';
+import { type Body, bodyOf, isSmallJson, peekAt, withFiles } from '../answer/body.js';
+import type { Claim } from '../answer/claim.js';
+import type { Answer } from '../answer/claims.js';
+import { cutOff, isClosed } from '../answer/disconnect.js';
+import { fingerprint, splitUrl } from '../answer/fingerprint.js';
+import type { Work } from '../answer/lease.js';
+import { Recorder } from '../answer/recorder.js';
+import { replay } from '../answer/replay.js';
+import { Upload } from '../answer/upload.js';
+import { sendProblem } from '../http/respond.js';
+import type { Refusal } from '../refusal.js';
+import { isLocal } from '../registry/address.js';
+import { stoppedRequests } from '../registry/budget.js';
+import type { Caller } from '../registry/caller.js';
+import { ANONYMOUS } from '../registry/credentials.js';
+import { admitWrite, agreed, checkKey, keyInBody, keyInHeader } from './key.js';
+import type { IdempotencySettings } from './options.js';
+import {
+  BODY_CONSUMED,
+  BODY_TOO_DEEP,
+  keyMissing,
+  OBSTACLES,
+  reportRefusal,
+  reportReplay,
+} from './refusals.js';
+
+export const UNKEYED: Request['idempotency'] = Object.freeze({ keep() {}, release() {} });
+
+/** One request on its way through the guard. */
+export class GuardedRequest {
+  #caller: Caller | undefined;
+
+  constructor(
+    private readonly settings: IdempotencySettings,
+    private readonly req: Request,
+    private readonly res: Response,
+    private next: NextFunction,
+  ) {}
+
+  get caller(): Caller {
+    return (this.#caller ??= this.settings.core.callers.callerOf(this.req));
+  }
+
+  async serve(): Promise<void> {
+    const { settings, req, res } = this;
+    const field = !settings.key && settings.bodyField;
+    let body = bodyOf(req);
+    if (body.state === 'unread' && req.readableFlowing) this.#holdUp();
+    const given = settings.key ? await this.#ownKey() : keyInHeader(req, settings.header);
+    // With no key yet, only JSON is waited for, since it may hold one.
+    const compared = given !== undefined && !settings.fingerprint;
+    if (body.state === 'unread' && (compared || (field && isSmallJson(req)))) {
+      body = await peekAt(req, res);
+      // The client went meanwhile, and the app's parser would skip what is left of its body.
+      if (req.aborted) return;
+    }
+
+    const key = agreed(given, keyInBody(body.value, field));
+    if (typeof key === 'object') return this.#refuse(key);
+    if (key !== undefined) return this.#serveKeyed(key, body);
+    if (settings.required)
+      return this.#refuse(keyMissing(settings.key ? undefined : settings.header));
+    if (field && body.state === 'unread') res.once('finish', () => this.#warnOfHiddenKey(field));
+    this.next();
+  }
+
+  async #ownKey() {
+    const key = await this.settings.key!(this.req);
+    return checkKey(Number.isFinite(key) ? String(key) : key);
+  }
+
+  async #serveKeyed(key: string, found: Body): Promise<void> {
+    const { settings, req, caller } = this;
+    const [path, query] = splitUrl(req.originalUrl);
+    let request: string | undefined;
+    let upload: Upload | undefined;
+    if (settings.fingerprint) {
+      request = fingerprint(null, await settings.fingerprint(req));
+    } else {
+      const body = found.state === 'form' ? await withFiles(req) : found;
+      if (body.state === 'consumed') return this.#refuse(BODY_CONSUMED);
+      const context = body.state === 'known' ? [query, body.extra] : query;
+      request = fingerprint(context, body.value, settings.bodyField);
+      if (body.state === 'unread') upload = new Upload(req, body.bytes);
+    }
+    if (request === undefined) return this.#refuse(BODY_TOO_DEEP);
+    this.#warnIfAnonymous();
+
+    const target = `${req.method} ${path}`;
+    const { work, admission } = await admitWrite(settings, { caller, target, key, request, req });
+    if (admission.outcome === 'claimed') return this.#run(admission.claim, upload);
+    if (admission.outcome === 'answered') return this.#repeat(work, admission.answer, upload);
+    this.#refuse(OBSTACLES[admission.outcome]);
+  }
+
+  #run(claim: Claim, upload: Upload | undefined): void {
+    const { settings, req, res } = this;
+    // A time-out has answered already, or the body was lost with its client.
+    if (res.headersSent || (isClosed(res) && req.readableAborted)) return void claim.release();
+
+    let kept = false;
+    req.idempotency = {
+      keep: () => ((kept = true), claim.keep()),
+      release: () => void claim.release(),
+    };
+    new Recorder(res, claim, {
+      remember: (status) => kept || this.#remembers(status),
+      cancelOnDisconnect: settings.cancelOnDisconnect,
+      shared: settings.core.store.shared,
+      upload,
+    });
+    this.next();
+  }
+
+  #remembers(status: number): boolean {
+    const { remember, core } = this.settings;
+    // floodGuard's refusal describes the moment, and the write behind it has not run.
+    if (stoppedRequests.has(this.req)) return false;
+    try {
+      return remember ? remember(status) : status < 400;
+    } catch (error) {
+      core.warnings.warn('remember_failed', `"remember" threw: ${String(error)}`, this.req);
+      return status < 400;
+    }
+  }
+
+  async #repeat(work: Work, answer: Answer, upload: Upload | undefined): Promise<void> {
+    const { settings, req, res } = this;
+    if (upload) {
+      // Only now is the body read: a duplicate that took over would have needed it whole.
+      req.resume();
+      await upload.arrived;
+      if (upload.digest !== answer.upload) return this.#refuse(OBSTACLES.mismatch);
+    }
+    if (!this.#answerable) return;
+    if (answer.live) {
+      const leave = settings.claims.follow(work, settings, answer, () => cutOff(res));
+      if (!leave) return this.#refuse(OBSTACLES.busy);
+      res.once('close', leave);
+    }
+    reportReplay(settings.core, answer.live, this.caller, req);
+    res.setHeader('Idempotent-Replayed', 'true');
+    await replay(res, answer);
+  }
+
+  #refuse(refusal: Refusal): void {
+    const { req, res } = this;
+    if (!this.#answerable) return;
+    reportRefusal(this.settings.core, refusal, this.caller, req);
+    // The Stripe, OpenAI and Anthropic SDKs would otherwise retry every 409 and 5xx.
+    const retry = String(refusal.retryAfterMs !== undefined);
+    res.setHeader('X-Should-Retry', retry);
+    res.setHeader('Stripe-Should-Retry', retry);
+    sendProblem(res, refusal);
+  }
+
+  /** While we waited, the client may have gone, or a time-out may have answered it. */
+  get #answerable(): boolean {
+    return !isClosed(this.res) && !this.res.headersSent;
+  }
+
+  /** A body that earlier middleware has set flowing would pass the app by while we wait. */
+  #holdUp(): void {
+    const { req, res, next } = this;
+    req.pause();
+    res.once('finish', () => req.resume());
+    this.next = (error?: unknown) => (req.resume(), next(error));
+  }
+
+  #warnOfHiddenKey(field: string): void {
+    const { req } = this;
+    if (req.idempotency !== UNKEYED || keyInBody(req.body, field) === undefined) return;
+    this.settings.core.warnings.warn(
+      'idempotency_key_hidden',
+      'A write ran unguarded, since its idempotency key was in a body that was not parsed yet. ' +
+        'Mount idempotencyKey() after the body parser, or send the key in the header.',
+      req,
+    );
+  }
+
+  #warnIfAnonymous(): void {
+    if (this.caller.owner !== ANONYMOUS || isLocal(this.req)) return;
+    this.settings.core.warnings.warn(
+      'anonymous_idempotency_key',
+      'A remote client sent an idempotency key and no credentials. All such clients share one ' +
+        'set of keys. Mount authentication first, or pass createRegistry({ identify }).',
+      this.req,
+    );
+  }
+}
