@@ -108,6 +108,18 @@ test.each(Object.entries(WRITERS))(
   },
 );
 
+test('with cancelOnDisconnect, a write whose client has gone already does not run', async () => {
+  const late = (req, res, next) => (req.get('x-late') ? res.once('close', next) : next());
+  const arrivals = [];
+  const count = (_req, res, next) => arrivals.push(res) && next();
+  const before = [express.json(), count, late];
+  const { begin, send } = await guardedApp({ before, cancelOnDisconnect: true });
+  const first = begin({ headers: { 'X-Late': '1' } });
+  await eventually(() => arrivals.length > 0);
+  await disconnect(first, arrivals[0]);
+  expect(await send()).toMatchObject({ text: '{"run":1}', replayed: false });
+});
+
 test('a body that had arrived can still be parsed after its client has gone', async () => {
   const { send, req, res, leave } = await running({ before: [] }, { body: [1] });
   await leave();
@@ -199,6 +211,14 @@ describe.each(STORES)('on %s', (_, makeStore) => {
     while (res.write('more'));
     await closed;
     expect(await send()).toMatchObject(NOT_REPLAYABLE);
+  });
+
+  test('a handler with no client sees close once it has released its key', async () => {
+    const { req, res, leave } = await begun();
+    await leave();
+    req.idempotency.release();
+    await once(res, 'close');
+    expect(res.writableEnded).toBe(false);
   });
 
   test('the handler sees close once nobody has read its answer for ttlMs', async () => {

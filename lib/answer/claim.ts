@@ -17,8 +17,8 @@ type Progress =
 
 /** Work that runs in this process: its progress, its answer, and the upkeep of its record. */
 export class Claim {
-  /** Called if nobody has read the answer for `ttlMs`, once the claim has been released. */
-  onExpired: (() => void) | undefined;
+  /** Called if the claim is released before its end, as it is when nobody reads it for `ttlMs`. */
+  onReleased: (() => void) | undefined;
   /** The latest save failed, and is worth repeating. */
   unsaved = false;
   /** The record needs no more upkeep. */
@@ -116,6 +116,7 @@ export class Claim {
   async release(): Promise<void> {
     if (this.#progress.state === 'released') return this.#saving;
     this.#progress = { state: 'released' };
+    this.onReleased?.();
     this.#restartExpiry();
     return this.#change();
   }
@@ -143,9 +144,7 @@ export class Claim {
   expireIfDue(): void {
     if ((this.#active && this.#readers > 0) || this.#expiresAt > this.core.now()) return;
     if (this.#progress.state === 'released') return this.#settle();
-    const { onExpired } = this;
     void this.release();
-    onExpired?.();
   }
 
   /** Renews the lease, or repeats a save that failed. Never rejects. */
@@ -171,7 +170,7 @@ export class Claim {
   #finish(record: Stored): Promise<void> {
     this.#progress = { state: 'ended', record };
     this.#restartExpiry();
-    this.onExpired = undefined;
+    this.onReleased = undefined;
     return this.#change();
   }
 

@@ -60,6 +60,7 @@ export function watchClient(res: ServerResponse, hooks: DisconnectHooks): () => 
   }
 
   if (isClosed(res)) onParting(true);
+  else if (!stream && !source.writable) onParting();
   else connection.watchers.add(onParting);
   return () => connection.watchers.delete(onParting);
 }

@@ -28,7 +28,7 @@ export class Recorder implements DisconnectHooks {
   /** Calls that wait for the store, so that no client has an answer that a retry would miss. */
   #held: (() => unknown)[] | undefined;
   readonly #earlier: OutgoingHttpHeaders;
-  readonly #unwatch: () => void;
+  readonly #unwatch: (() => void) | undefined;
 
   constructor(
     private readonly res: ServerResponse,
@@ -50,6 +50,11 @@ export class Recorder implements DisconnectHooks {
     void upload.arrived.then(() => claim.setUpload(upload.digest));
   }
 
+  /** The handler can tell that its client has gone, so no answer of its would be kept. */
+  get cancelled(): boolean {
+    return this.#client === 'seen';
+  }
+
   hides(): boolean {
     return !this.options.cancelOnDisconnect && this.claim.replayable;
   }
@@ -57,7 +62,7 @@ export class Recorder implements DisconnectHooks {
   onDisconnect(hidden: boolean): void {
     if (!hidden) return this.#onClose();
     this.#client = 'hidden';
-    this.claim.onExpired = () => this.res.destroy();
+    this.claim.onReleased = () => this.#closeAfter(0);
     this.claim.removeReader();
   }
 
@@ -175,7 +180,15 @@ export class Recorder implements DisconnectHooks {
 
   #stop(): void {
     this.#state = 'over';
-    this.#unwatch();
+    this.#unwatch?.();
+    if (this.#client === 'hidden') this.#closeAfter(this.claim.lease.rules.waitMs);
+  }
+
+  /** With no client and nothing left to record, the handler gets this long to end the response. */
+  #closeAfter(ms: number): void {
+    const { res } = this;
+    const timer = setTimeout(() => res.writableEnded || res.destroy(), ms).unref();
+    res.once('close', () => clearTimeout(timer));
   }
 }
 

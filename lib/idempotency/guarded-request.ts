@@ -104,13 +104,14 @@ export class GuardedRequest {
       keep: () => ((kept = true), claim.keep()),
       release: () => void claim.release(),
     };
-    new Recorder(res, claim, {
+    const recorder = new Recorder(res, claim, {
       remember: (status) => kept || this.#remembers(status),
       cancelOnDisconnect: settings.cancelOnDisconnect,
       shared: settings.core.store.shared,
       upload,
     });
-    this.next();
+    if (recorder.cancelled) void claim.release();
+    else this.next();
   }
 
   #remembers(status: number): boolean {
