@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { connect, createServer } from 'node:http2';
-import { expect, test } from '@jest/globals';
+import { describe, expect, test } from '@jest/globals';
 import express from 'express';
 import overHttp2 from 'http2-express';
 import request from 'supertest';
@@ -24,27 +24,36 @@ test.each([
 });
 
 // http2-express needs Express 5, which is the one that has no `query` middleware.
-(express.query ? test.skip : test)('decides and refuses under HTTP/2', async () => {
-  const { registry } = await guardedApp();
-  const verifyToken = (token) => (token === 'good' ? { principal: 'ann' } : null);
-  const server = createServer(overHttp2(express).use(harnessGuard({ registry, verifyToken })));
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  const client = connect(`http://127.0.0.1:${server.address().port}`);
-  async function post(path, token, fields, headers) {
-    const head = { ':method': 'POST', ':path': path, authorization: `Bearer ${token}`, ...headers };
-    const stream = client.request(head).end(JSON.stringify({ session_id: 's1', ...fields }));
-    const [{ ':status': status }] = await once(stream, 'response');
-    return [status, JSON.parse(Buffer.concat(await stream.toArray()))];
-  }
-  try {
-    const write = { tool: 'Write', input: { content: 'x'.repeat(2 ** 20) } };
-    expect(await post('/check', 'good', write)).toEqual([200, { allow: true }]);
-    expect(denialIn((await post('/check', 'bad', write))[1])).toContain('not valid');
-    expect(await post('/post-tool', 'bad')).toMatchObject([401, { code: 'invalid_token' }]);
-    expect(await post('/post-tool', 'good')).toMatchObject([400, { code: 'malformed_event' }]);
-    expect((await post('/check', 'good', {}, { origin: 'https://a.example' }))[0]).toBe(403);
-  } finally {
-    client.destroy();
-    server.close();
-  }
+const describeHttp2 = express.query ? describe.skip : describe;
+
+describeHttp2('under HTTP/2', () => {
+  test('decides, and refuses', async () => {
+    const { registry } = await guardedApp();
+    const verifyToken = (token) => (token === 'good' ? { principal: 'ann' } : null);
+    const server = createServer(overHttp2(express).use(harnessGuard({ registry, verifyToken })));
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    const client = connect(`http://127.0.0.1:${server.address().port}`);
+    async function post(path, token, fields, headers) {
+      const head = {
+        ':method': 'POST',
+        ':path': path,
+        authorization: `Bearer ${token}`,
+        ...headers,
+      };
+      const stream = client.request(head).end(JSON.stringify({ session_id: 's1', ...fields }));
+      const [{ ':status': status }] = await once(stream, 'response');
+      return [status, JSON.parse(Buffer.concat(await stream.toArray()))];
+    }
+    try {
+      const write = { tool: 'Write', input: { content: 'x'.repeat(2 ** 20) } };
+      expect(await post('/check', 'good', write)).toEqual([200, { allow: true }]);
+      expect(denialIn((await post('/check', 'bad', write))[1])).toContain('not valid');
+      expect(await post('/post-tool', 'bad')).toMatchObject([401, { code: 'invalid_token' }]);
+      expect(await post('/post-tool', 'good')).toMatchObject([400, { code: 'malformed_event' }]);
+      expect((await post('/check', 'good', {}, { origin: 'https://a.example' }))[0]).toBe(403);
+    } finally {
+      client.destroy();
+      server.close();
+    }
+  });
 });

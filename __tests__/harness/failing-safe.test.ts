@@ -165,6 +165,16 @@ describe('verifyToken', () => {
     }
   });
 
+  test.each(['json', 'text', 'raw', 'urlencoded'])(
+    'with a bad token, knows a post-tool event behind express.%s()',
+    async (parser) => {
+      const { registry } = testRegistry();
+      const options = parser === 'urlencoded' ? { extended: false } : { type: '*/*' };
+      const app = express().use(express[parser](options), harnessGuard({ registry, verifyToken }));
+      await post(await serve(app), '/gemini', { hook_event_name: 'AfterTool' }).expect(200, {});
+    },
+  );
+
   test("takes an MCP SDK's verifier, with its user, its expiry and its error", async () => {
     const { as, clock, decisions } = await guardedApp({
       async verifyToken(token) {

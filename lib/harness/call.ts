@@ -130,7 +130,7 @@ function lineOfWords(words: unknown[]): string | null {
 
 function grammarOf(tool: string, harness: string, cwd = ''): 'bash' | 'powershell' {
   if (/^powershell$/i.test(tool)) return 'powershell';
-  return !dialectNamed(harness)?.bashOnWindows && isWindowsPath(cwd) ? 'powershell' : 'bash';
+  return isWindowsPath(cwd) && !dialectNamed(harness)?.bashOnWindows ? 'powershell' : 'bash';
 }
 
 function pathsOfTool({ name, kind }: Tool, input: Payload, cwd?: string): string[] | Refusal {

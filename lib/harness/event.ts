@@ -71,6 +71,7 @@ export function phaseOf(route: Route, payload: unknown, eventHeader: unknown): P
   if (route.phase) return route.phase;
   const { events, fields } = route.dialect;
   const given = (isObject(payload) ? payload[fields.event] : undefined) ?? eventHeader;
+  if (typeof given === 'string' && Object.hasOwn(events, given)) return events[given];
   const name = typeof given === 'string' ? given.trim().toLowerCase() : '';
   for (const event in events) if (event.toLowerCase() === name) return events[event];
   return name === '' ? undefined : 'other';
@@ -78,14 +79,13 @@ export function phaseOf(route: Route, payload: unknown, eventHeader: unknown): P
 
 /** As much of an unread body as names its event. Harnesses put that name before the tool's input. */
 export function payloadOfStart({ dialect }: Route, start: string): unknown {
-  for (const match of start.matchAll(new RegExp(`"${dialect.fields.event}"\\s*:\\s*"\\w+"`, 'g'))) {
-    try {
-      return JSON.parse(`${start.slice(0, match.index + match[0].length)}}`);
-    } catch {
-      // It was a member of some inner object.
-    }
+  const match = new RegExp(`"${dialect.fields.event}"\\s*:\\s*"\\w+"`).exec(start);
+  try {
+    return match && JSON.parse(`${start.slice(0, match.index + match[0].length)}}`);
+  } catch {
+    // It was a member of some inner object.
+    return undefined;
   }
-  return undefined;
 }
 
 /** Puts a payload in the same terms for every harness, or names what is wrong with it. */

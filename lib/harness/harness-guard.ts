@@ -99,7 +99,7 @@ async function answerHook(settings: HarnessSettings, route: Route, req: Request,
   const result = await answer().catch((error: unknown) => refusalOf(settings, error, req));
   if (!(result instanceof Refusal)) return result;
 
-  payload ??= req.body ?? payloadOfStart(route, await startOfBody(req));
+  payload ??= payloadOfStart(route, await startOfBody(req)) ?? req.body;
   // An event that cannot be told apart may be a pre-tool one.
   const holdsTool = (phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre';
   if (!holdsTool && route.phase) return result;

@@ -80,10 +80,9 @@ async function checkCall(
   const { sessions, flood, gates } = settings;
   warnOfShortTimeout(settings, req);
   // Side by side, so that a slow store costs one time-out.
-  const [verdict, session] = await Promise.all([
-    flood?.charge(caller, req),
-    sessions.record(caller, event).catch(onOutage),
-  ]);
+  const recorded = sessions.record(caller, event).catch(onOutage);
+  const verdict = flood && (await Promise.all([flood.charge(caller, req), recorded]))[0];
+  const session = await recorded;
   const call = callOf(event, caller, session);
   if (call instanceof Refusal) return call;
 

@@ -45,7 +45,9 @@ export function resolvePaths(paths: string[], cwd: string | undefined): string[]
 
 /** Gives forward slashes, and composed accents where macOS may have given them apart. */
 export function resolvePath(path: string, cwd: string | undefined): string {
-  const pieces = resolveAsClient(path, cwd).split(HEAP_OF_MARKS);
+  const resolved = resolveAsClient(path, cwd);
+  if (!/[^ -~]/.test(resolved)) return resolved;
+  const pieces = resolved.split(HEAP_OF_MARKS);
   return pieces.map((piece, index) => (index % 2 === 0 ? piece.normalize() : piece)).join('');
 }
 

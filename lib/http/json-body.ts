@@ -9,9 +9,11 @@ const MIB = 2 ** 20;
 const LIGHT = 128 * 1024;
 /** A sender that holds room loses it unless it sends another `LIGHT` bytes within this time. */
 const STALL_MS = 15_000;
+const BACKSLASH = 0x5c;
 const START_BYTES = 16 * 1024;
 /** The most that one parsed body may weigh, unless its limit in bytes calls for more. */
 const MAX_WEIGHT = 40 * MIB;
+const MAX_WEIGHT_OF_CHARACTER = 64;
 
 const heapShare = getHeapStatistics().heap_size_limit / 8;
 const TOTAL_ROOM = Math.floor(Math.max(2 * MAX_WEIGHT, Math.min(heapShare, 512 * MIB)));
@@ -31,6 +33,7 @@ const INFLATERS = new Map<string, Inflate | undefined>([
 ]);
 const utf8 = new TextDecoder();
 
+const TOO_HEAVY = new Refusal('body_too_large', 'The body has too many values.');
 const NO_ROOM = new Refusal(
   'too_many_bodies',
   'The server holds too many large bodies at once. Try again shortly.',
@@ -68,11 +71,11 @@ export function jsonBodyReader(maxBytes: number): JsonBodyReader {
     if (text instanceof Refusal) return text as Unread;
     if (typeof text !== 'string' || text === '') return malformed('is empty');
 
-    const weight = weigh(text, maxWeight);
-    if (weight > maxWeight) return new Refusal('body_too_large', 'The body has too many values.');
-    if (!room.growTo(weight)) {
+    // Even the densest JSON of an ordinary event's length is light.
+    const weight = text.length * MAX_WEIGHT_OF_CHARACTER <= LIGHT ? 0 : weigh(text, maxWeight);
+    if (weight > maxWeight || !room.growTo(weight)) {
       starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
-      return NO_ROOM;
+      return weight > maxWeight ? TOO_HEAVY : NO_ROOM;
     }
     try {
       const value: unknown = JSON.parse(text);
@@ -90,7 +93,10 @@ const starts = new WeakMap<Request, Buffer>();
 /** The first kilobytes of a body that is refused, or that will not be read. Discards the rest. */
 export async function startOfBody(req: Request): Promise<string> {
   if (!req.readableEnded && !starts.has(req)) await receive(req, START_BYTES);
-  return utf8.decode(starts.get(req));
+  // A text or raw parser of the app's may have read it.
+  const start: unknown = starts.get(req) ?? req.body;
+  if (Buffer.isBuffer(start)) return utf8.decode(start.subarray(0, START_BYTES));
+  return typeof start === 'string' ? start.slice(0, START_BYTES) : '';
 }
 
 /** What one body takes of its owner's room, until the response is over. */
@@ -231,7 +237,7 @@ function weigh(json: string, limit: number): number {
 function endOfString(json: string, opening: number): number {
   for (let at = json.indexOf('"', opening + 1); at > 0; at = json.indexOf('"', at + 1)) {
     let before = at - 1;
-    while (json[before] === '\\') before--;
+    while (json.charCodeAt(before) === BACKSLASH) before--;
     if ((at - before) % 2 === 1) return at;
   }
   return json.length;
