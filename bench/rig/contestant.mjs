@@ -2,6 +2,7 @@
 // comes over HTTP, or `{ step }` for work that is called directly.
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import { redisCpu } from './redis-server.mjs';
 import { repeat } from './repeat.mjs';
 import { stopwatch } from './stopwatch.mjs';
 
@@ -17,9 +18,15 @@ async function listen(handler) {
 
 const commands = {
   repeat: (limits) => repeat(step, limits),
-  usage() {
+  async usage() {
+    const redis = await redisCpu();
     const { user, system } = process.cpuUsage();
-    return { cpu: user + system, inside: stopwatch.microseconds };
+    return {
+      cpu: user + system,
+      redis,
+      total: user + system + redis,
+      inside: stopwatch.microseconds,
+    };
   },
   heap() {
     globalThis.gc();

@@ -11,6 +11,19 @@ export async function freePort() {
   return port;
 }
 
+const clients = [];
+
+/** The microseconds of CPU that this process's Redis servers have used. */
+export async function redisCpu() {
+  let seconds = 0;
+  for (const client of clients) {
+    const info = await client.info('cpu');
+    for (const [, each] of info.matchAll(/used_cpu_(?:sys|user):([\d.]+)/g))
+      seconds += Number(each);
+  }
+  return seconds * 1e6;
+}
+
 /** A client of a new redis-server, which ends with this process. */
 export async function startRedis() {
   const port = await freePort();
@@ -20,5 +33,6 @@ export async function startRedis() {
     server.stdout.on('data', (line) => line.includes('Ready to accept') && resolve());
     server.on('error', reject).on('exit', () => reject(new Error('redis-server did not start.')));
   });
-  return createClient({ url: `redis://127.0.0.1:${port}` }).connect();
+  clients.push(await createClient({ url: `redis://127.0.0.1:${port}` }).connect());
+  return clients.at(-1);
 }

@@ -51,7 +51,7 @@ function take({ owner, key, ...step }, records, store, now) {
 async function expectSameAsReference(store, limits, steps, weigh = () => 1) {
   const records = store.records('test', limits);
   const limit = limits.maxEntries ?? limits.maxBytes;
-  const reference = new ReferenceShare({ ...limits, limit, weigh });
+  const reference = new ReferenceShare({ ...limits, limit, weigh, remote: store.shared });
   const described = (all) =>
     Object.fromEntries(all.map(({ owner, key, fields }) => [`${owner} ${key}`, fields]));
   let now = 0;
@@ -75,11 +75,14 @@ describe('the memory store agrees with the reference', () => {
   });
 
   test('in a share of bytes', async () => {
-    const scales = memoryStore().records('scales', { maxEntries: 1 });
-    const weigh = (set) => {
-      void scales.write('anyone', 'k', { replace: true, set, ttlMs: 1 }, 0);
-      return scales.usage(0).bytes;
+    const bytesOf = async (set) => {
+      const scales = memoryStore().records('scales', { maxEntries: 1 });
+      await scales.write('anyone', 'k', { set, ttlMs: 1 }, 0);
+      return (await scales.usage(0)).bytes;
     };
+    const perRecord = await bytesOf({});
+    const perField = (await bytesOf({ n: 0 })) - perRecord;
+    const weigh = (set) => perRecord + perField * Object.keys(set).length + (set.body?.length ?? 0);
     const byBytes = fc.record({ maxBytes: fc.integer({ min: 1000, max: 12_000 }) });
     const property = fc.asyncProperty(byBytes, steps, (limits, each) =>
       expectSameAsReference(memoryStore(), limits, each, weigh),
@@ -97,7 +100,7 @@ describeRedis('one Redis server agrees with the reference', () => {
     const property = fc.asyncProperty(byEntries, stepsWith(fc.constant(HOUR)), async (...given) =>
       expectSameAsReference(await redis.store({ client, prefix: `${run++}:` }), ...given),
     );
-    await fc.assert(property, { seed: SEED, numRuns: 50 });
+    await fc.assert(property, { seed: SEED, numRuns: 50, endOnFailure: true });
     const [, keys, expires] = /keys=(\d+),expires=(\d+)/.exec(await client.info('keyspace'));
     expect(expires).toBe(keys);
   }, 60_000);

@@ -8,8 +8,9 @@ export class ReferenceShare {
   #turn = 0;
   #lastWrite = new Map();
 
-  constructor({ limit, principalsFirst, weigh }) {
-    Object.assign(this, { limit, principalsFirst, weigh });
+  /** A remote store evicts after the write, and trims a session by expiry. */
+  constructor({ limit, principalsFirst, weigh, remote }) {
+    Object.assign(this, { limit, principalsFirst, weigh, remote });
   }
 
   expire(now) {
@@ -29,7 +30,7 @@ export class ReferenceShare {
       pinned: change.pinned,
       expiresAt: now + change.ttlMs,
       session: current ? current.session : change.session,
-      created: current?.created ?? ++this.#turn,
+      created: (!this.remote && current?.created) || ++this.#turn,
     };
     const rest = this.records.filter((each) => each !== current);
     const yields = this.principalsFirst && !isPrincipal(record);
@@ -38,9 +39,10 @@ export class ReferenceShare {
 
     this.records = rest;
     this.#trimSession(record, change.maxPerSession ?? Infinity);
-    while (total(this.records) + record.weight > this.limit) this.#evict();
+    while (!this.remote && total(this.records) + record.weight > this.limit) this.#evict();
     this.records.push(record);
-    this.#lastWrite.set(owner, ++this.#turn);
+    if (!(this.remote && record.pinned)) this.#lastWrite.set(owner, ++this.#turn);
+    while (total(this.records) > this.limit) this.#evict();
     return { outcome: 'written', fields };
   }
 

@@ -1,6 +1,8 @@
 import { describe, expect, jest, test } from '@jest/globals';
 import { StoreUnavailableError } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
+import { BATCH } from '../../../lib/store/redis/lua/script.js';
+import { shardsFor } from '../../../lib/store/redis/shards.js';
 import { describeRedis, LIBRARIES, startCluster, until, useRedis } from '../../support/redis.js';
 import { AWKWARD_TEXT } from '../contract/awkward-text.js';
 
@@ -14,35 +16,144 @@ const chargeOf = (owner, key = 'agent') => ({
   ceiling: { key: 'all', limit: 99 },
 });
 
+const operationsOf = ({ args }) =>
+  Array.from(args[2].matchAll(/\["(\w+)",\d+,\d+/g), ([, name]) => name);
+
+async function useEverything(store) {
+  const records = store.records('test', { maxEntries: 3 });
+  const log = (key) => store.logs.at('alice', key, Date.now);
+  await store.subscribe('news', () => {}).ready;
+  await store.publish('news', 'hello');
+  for (const session of ['dropped', 'cleared', 'kept']) {
+    const charge = { ...chargeOf('alice', session), session };
+    await store.counters.charge(charge, 0);
+    await store.counters.refund(charge, await store.counters.charge(charge, 0), 0);
+    for (const key of ['a', 'b', 'c', 'd', 'e']) {
+      await records.write('alice', key, { session, maxPerSession: 4, ttlMs }, 0);
+      await records.write('alice', key, { add: { n: 1 }, ttlMs }, 0);
+    }
+    await records.delete('alice', 'e', 0);
+    for (const kind of ['events', 'bytes', 'shared']) {
+      const writer = log(kind + session).open({ kind, maxBytes: 1500, session, ttlMs });
+      for (const size of [700, 700, 100]) writer.append('x'.repeat(size));
+      await writer.flush();
+      await log('shared' + session).read(0);
+    }
+    await Promise.all([records.list('alice', 9, 0), store.logs.usage(0), store.counters.usage(0)]);
+    await store.dropSession('alice', 'dropped');
+    await store.counters.dropSession('alice', 'dropped');
+    if (session === 'cleared') await store.clear();
+  }
+}
+
 describeRedis('one server', () => {
   const redis = useRedis();
   const keys = () => redis.server.command('KEYS', `*${redis.prefix}*`);
 
+  /** Each script that Redis runs for `work`, with the commands that it runs in turn. */
+  async function scriptsDuring(prepare, work) {
+    const client = await redis.client('ioredis');
+    await prepare();
+    const monitor = await client.monitor();
+    const scripts = [];
+    let done = false;
+    monitor.on('monitor', (_time, words, source) => {
+      const [name, , count, ...rest] = words;
+      if (source === 'lua') scripts.at(-1).commands.push(words);
+      else if (/^echo$/i.test(name)) done = true;
+      else if (/^eval/i.test(name)) {
+        scripts.push({ keys: rest.slice(0, count), args: rest.slice(count), commands: [] });
+      }
+    });
+    await work();
+    await client.echo('done');
+    await until(() => done);
+    monitor.disconnect();
+    return scripts;
+  }
+
+  test('a claim and its save are three commands on the record, beside the clock', async () => {
+    const records = (await redis.store()).records('test', { maxBytes: 1e6 });
+    const change = { replace: true, set: { token: 't' }, ttlMs };
+    const scripts = await scriptsDuring(
+      () => records.usage(0),
+      async () => {
+        await records.write('alice', 'k', { ...change, when: 'absent', pinned: true }, 0);
+        await records.write('alice', 'k', { ...change, when: { field: 'token', is: 't' } }, 0);
+      },
+    );
+    const onPath = scripts.filter(({ args }) => !args[2].includes('"settle"'));
+    expect(onPath.map(({ commands }) => commands.map(([name]) => name))).toEqual([
+      ['TIME', 'SET'],
+      ['TIME', 'GET', 'SET'],
+    ]);
+  });
+
   describe.each(LIBRARIES)('through %s', (library) => {
-    test('each operation is one command, and survives a flushed script cache', async () => {
+    test('operations of all kinds share one command, and survive a flushed script cache', async () => {
       const client = await redis.client(library);
       const store = await redis.store({ client });
       const records = store.records('test', { maxEntries: 9 });
-      const operations = [
-        () => store.counters.charge(chargeOf('alice'), 0),
-        () => records.write('alice', 'k', { set: { n: 1 }, session: 's', ttlMs }, 0),
-        () => records.read('alice', 'k', 0),
-        () => records.delete('alice', 'k', 0),
-        () => store.dropSession('alice', 's'),
-        () => store.counters.dropSession('alice', 's'),
-        () => store.publish('news', 'hello'),
-      ];
+      const runAll = () =>
+        Promise.all([
+          store.counters.charge(chargeOf('alice'), 0),
+          records.write('alice', 'k', { set: { n: 1 }, session: 's', ttlMs }, 0),
+          records.read('alice', 'k', 0),
+          records.delete('bob', 'k', 0),
+          store.logs.at('alice', 'k', Date.now).read(0),
+          store.publish('news', 'hello'),
+        ]);
       await redis.server.command('SCRIPT', 'FLUSH');
-      for (const operation of operations) await operation();
+      await runAll();
+      const [first] = await scriptsDuring(() => records.usage(0), runAll);
+      expect(operationsOf(first)).toEqual([
+        'charge',
+        'write',
+        'read',
+        'delete',
+        'readLog',
+        'publish',
+      ]);
+    });
 
-      const monitor = await (await redis.client('ioredis')).monitor();
-      const sent = [];
-      monitor.on('monitor', (_time, [name], source) => source !== 'lua' && sent.push(name));
-      for (const operation of operations) await operation();
-      await client.ping();
-      await until(() => /ping/i.test(sent.at(-1)));
-      monitor.disconnect();
-      expect(sent).toHaveLength(operations.length + 1);
+    test('a script touches only the keys that it declares, and gives each an expiry', async () => {
+      const clientOptions = { keyPrefix: 'app:' };
+      const store = await redis.store({ library, clientOptions, maxLogBytes: 5000 });
+      const scripts = await scriptsDuring(
+        () => {},
+        () => useEverything(store),
+      );
+      const undeclared = scripts.flatMap(({ keys, commands }) =>
+        commands
+          .filter(([name]) => !['TIME', 'PUBLISH'].includes(name))
+          .flatMap(([name, ...rest]) =>
+            /DEL|UNLINK/.test(name) && name !== 'HDEL' ? rest : rest[0],
+          )
+          .filter((key) => !keys.includes(key)),
+      );
+      expect(undeclared).toEqual([]);
+      const used = new Set(scripts.flatMap(operationsOf));
+      const defined = Array.from(BATCH.source.matchAll(/function ops\.(\w+)/g), ([, name]) => name);
+      expect([...used].sort()).toEqual(defined.sort());
+      const lives = await Promise.all(
+        (await keys()).map((key) => redis.server.command('PTTL', key)),
+      );
+      expect(lives).not.toContain(-1);
+    });
+
+    test('an instance is sent only the channels that it has subscribed to', async () => {
+      const store = await redis.store({ library });
+      const channels = () => redis.server.command('PUBSUB', 'CHANNELS', `${redis.prefix}*session*`);
+      const all = Array.from({ length: 3000 }, (_, n) => store.subscribe(`session ${n}`, () => {}));
+      await Promise.all(all.map(({ ready }) => ready));
+      expect(await channels()).toHaveLength(3000);
+      for (const subscription of all) subscription.cancel();
+      await new Promise(setImmediate);
+      const heard = [];
+      await store.subscribe('session 7', (message) => heard.push(message)).ready;
+      await store.publish('session 7', 'hello');
+      await until(() => heard.length > 0);
+      expect(await channels()).toEqual([`${redis.prefix}v2:0:"session 7"`]);
     });
 
     test.each([
@@ -69,7 +180,7 @@ describeRedis('one server', () => {
       const store = await redis.store({ client });
       const subscribers = async () => (await redis.server.command('PUBSUB', 'CHANNELS')).length;
       await store.subscribe('news', () => {}).ready;
-      expect(await subscribers()).toBe(1);
+      expect(await subscribers()).toBeGreaterThan(0);
       await store.close();
       await store.close();
       await store.subscribe('news', () => {}).ready;
@@ -84,6 +195,8 @@ describeRedis('one server', () => {
     for (const owner of ['principal:alice', 'anonymous']) {
       await records.write(owner, 'k', { session: 's', ttlMs: 50 }, 0);
       await store.counters.charge({ ...chargeOf(owner), windowMs: 50 }, 0);
+      const terms = { kind: 'shared', maxBytes: 99, session: 's', ttlMs: 50 };
+      await store.logs.at(owner, 'k', Date.now).open(terms).flush();
     }
     await until(async () => (await keys()).length === 0);
     expect(await records.usage(0)).toEqual({ entries: 0, bytes: 0 });
@@ -95,6 +208,7 @@ describeRedis('one server', () => {
     const change = { session: 's', maxPerSession: 3, ttlMs };
     const fill = async (from) => {
       for (let n = from; n < from + 8; n++) await records.write(`o${n % 2}`, `k${n}`, change, 0);
+      await records.usage(0);
     };
     await fill(0);
     for (const lost of await keys()) {
@@ -105,6 +219,22 @@ describeRedis('one server', () => {
       expect(await records.read('o1', 'k15', 0)).toEqual({});
       expect((await keys()).filter((key) => key.includes(':record:')).length).toBeLessThan(9);
     }
+  });
+
+  test('two instances keep one limit by themselves, and evict nothing that is pinned', async () => {
+    const stores = await Promise.all(LIBRARIES.map((library) => redis.store({ library })));
+    const shares = stores.map((store) => store.records('test', { maxEntries: 100 }));
+    await shares[0].write('principal:light', 'k', { ttlMs }, 0);
+    await shares[0].write('principal:heavy', 'held', { ttlMs }, 0);
+    await shares[0].usage(0);
+    await shares[1].write('principal:heavy', 'held', { pinned: true, ttlMs }, 0);
+    const flood = (_, n) => shares[n % 2].write('principal:heavy', `k${n}`, { ttlMs }, 0);
+    await Promise.all(Array.from({ length: 3000 }, flood));
+    const stored = async () => (await keys()).filter((key) => key.includes(':record:')).length;
+    await until(async () => (await stored()) <= 100);
+    expect(await stored()).toBeGreaterThanOrEqual(99);
+    expect(await shares[0].read('principal:light', 'k', 0)).toEqual({});
+    expect(await shares[0].read('principal:heavy', 'held', 0)).toEqual({});
   });
 
   test('past maxCounters a new counter is refused, and those held stay exact', async () => {
@@ -142,36 +272,47 @@ describeRedis('a Cluster', () => {
     }
     for (const keys of await keysByNode()) {
       expect(keys.length).toBeGreaterThan(0);
-      for (const key of keys) expect(key).toMatch(new RegExp(`^${redis.prefix}v1:\\{\\d+\\}:`));
+      for (const key of keys) expect(key).toMatch(new RegExp(`^${redis.prefix}v2:\\{\\d+\\}:`));
     }
+  });
+
+  test.each([2, 5, 7, 24, 60])('shards spread evenly over %i nodes', async (count) => {
+    const [node] = redis.server.nodes;
+    const shards = shardsFor('app:', true);
+    const sample = shards[count];
+    expect(await node.command('CLUSTER', 'KEYSLOT', sample.root)).toBe(sample.slot);
+    const held = Array(count).fill(0);
+    for (const { slot } of shards) held[Math.floor((slot * count) / 16_384)] += 1;
+    for (const each of held) expect(Math.abs(each - shards.length / count)).toBeLessThan(2);
   });
 
   // A release that moved an owner would lose what the one before had stored.
   test.each([
-    ['principal:alice', 5],
-    ['anonymous', 7],
-    ['principal:鍵', 6],
-  ])('format version 1 keeps %s in shard %i', async (owner, shard) => {
+    ['principal:alice', 231],
+    ['anonymous', 143],
+    ['principal:鍵', 66],
+  ])('format version 2 keeps %s under the tag %i', async (owner, tag) => {
     await (await redis.store()).records('test', { maxEntries: 9 }).write(owner, 'k', { ttlMs }, 0);
-    const key = `${redis.prefix}v1:{${shard}}:test:record:["${owner}","k"]`;
+    const key = `${redis.prefix}v2:{${tag}}:test:record:["${owner}","k"]`;
     expect((await keysByNode()).flat()).toContain(key);
   });
 
-  test('invented owners fill sixteen shares at most, and spare a principal', async () => {
+  test('one limit holds over all nodes, and invented owners spare a principal', async () => {
     const records = (await redis.store()).records('test', { maxEntries: 4 });
     await records.write('principal:alice', 'k', { ttlMs }, 0);
     for (let n = 0; n < 500; n++) await records.write(`hash-${n}`, 'k', { ttlMs }, 0);
-    expect((await records.usage(0)).entries).toBe(16 * 4);
+    expect((await records.usage(0)).entries).toBe(4);
+    expect((await keysByNode()).flat().filter((key) => key.includes(':record:'))).toHaveLength(4);
     expect(await records.read('principal:alice', 'k', 0)).toEqual({});
   });
 
   test.each(LIBRARIES)('%s never takes a record in a moving slot for absent', async (library) => {
     const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
     const records = (await redis.store({ library })).records('test', { maxEntries: 9 });
-    await records.write('alice', 'k', { set: { n: 1 }, ttlMs }, 0);
+    await records.write('alice', 'k', { set: { n: 1 }, session: 's', ttlMs }, 0);
 
     const { nodes } = redis.server;
-    const held = await keysByNode();
+    const held = (await keysByNode()).map((keys) => keys.filter((key) => key.includes('alice')));
     const at = held.findIndex((keys) => keys.length > 0);
     const [from, to] = [nodes[at], nodes[(at + 1) % 3]];
     const slot = await from.command('CLUSTER', 'KEYSLOT', held[at][0]);

@@ -144,6 +144,7 @@ describeRedis('one server', () => {
   test('a stall of this process is not taken for an outage', async () => {
     const { write } = await open(redis, { library: 'ioredis', timeoutMs: 1000 });
     const writing = write('k');
+    await new Promise(setImmediate);
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100);
     expect((await writing).outcome).toBe('written');
   });

@@ -1,7 +1,7 @@
 import type { Charge, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { nameOf, wholeTtl } from './encoding.js';
-import type { Link } from './link.js';
+import { inGroups, type Link } from './link.js';
 import type { Shard } from './shards.js';
 
 /** A counter's typical cost in Redis, its key and its part of the indexes included. */
@@ -81,9 +81,7 @@ export class RedisCounters implements Counters {
     const start = owner === undefined ? '' : `counter:${nameOf(owner).slice(0, -1)}`;
     const dropIn = async (shard: Shard) => {
       const names = (await this.#list(shard, index, 0)).filter((name) => name.startsWith(start));
-      await Promise.all(
-        names.map((name) => link.run(shard, 'dropCounter', [INDEX, name, index], [true])),
-      );
+      await inGroups(names, (name) => link.run(shard, 'dropCounter', [INDEX, name, index], [true]));
     };
     await Promise.all((owner === undefined ? link.shards : [link.shardOf(owner)]).map(dropIn));
   }

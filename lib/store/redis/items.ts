@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { nameOf, parseOrigin } from './encoding.js';
 import { Ledger, SETTLE_MS } from './ledger.js';
-import type { Link } from './link.js';
+import { inGroups, type Link } from './link.js';
 
 /** What the name of each log starts with. A share of records has `<its name>:record`. */
 export const LOGS = 'log';
@@ -19,7 +19,6 @@ interface RemovalTerms {
 export type Removed = 0 | '0' | [stamp: number, origin?: Buffer];
 
 interface CrowdedSession {
-  share: string;
   owner: string;
   session: string;
   max: number;
@@ -37,16 +36,19 @@ export function sessionIndex(owner: string, session: string): string {
  */
 export class Items {
   readonly #ledgers = new Map<string, Ledger>();
-  readonly #crowded = new Map<string, CrowdedSession>();
-  #trimming: Promise<unknown> = Promise.resolve();
+  /** By share, and then by owner and session. */
+  readonly #crowded = new Map<string, Map<string, CrowdedSession>>();
 
   constructor(private readonly link: Link) {}
 
   ledgerOf(share: string): Ledger {
     let ledger = this.#ledgers.get(share);
     if (ledger) return ledger;
-    const evict = (id: string, version: string) => this.remove(share, id, { version });
-    this.#ledgers.set(share, (ledger = new Ledger(this.link, share, evict)));
+    ledger = new Ledger(this.link, share, {
+      evict: (id, version) => this.remove(share, id, { version }),
+      trimSessions: () => this.#trimSessions(share),
+    });
+    this.#ledgers.set(share, ledger);
     return ledger;
   }
 
@@ -76,26 +78,17 @@ export class Items {
 
   async dropSession(owner: string, session: string, tenant: string | undefined): Promise<void> {
     const members = await this.#membersOf(owner, session);
-    await Promise.all(members.map(({ share, id }) => this.remove(share, id, { session, tenant })));
+    await inGroups(members, ({ share, id }) => this.remove(share, id, { session, tenant }));
   }
 
-  /** Soon evicts the session's records in that share which expire first, down to `max`. */
-  trimLater(crowded: CrowdedSession): void {
-    if (this.#crowded.size === 0) setTimeout(() => void this.trim(), SETTLE_MS).unref();
-    this.#crowded.set(nameOf(crowded.share, crowded.owner, crowded.session), crowded);
-  }
-
-  /** Never rejects. A session that it fails to trim is trimmed after its next write. */
-  trim(): Promise<unknown> {
-    const sessions = [...this.#crowded.values()];
-    this.#crowded.clear();
-    const trimAll = () => Promise.allSettled(sessions.map((each) => this.#trimSession(each)));
-    return (this.#trimming = this.#trimming.then(trimAll));
+  /** When the share is next settled, the session keeps only the `max` records that expire last. */
+  noteCrowded(share: string, crowded: CrowdedSession): void {
+    const sessions = this.#crowded.get(share) ?? new Map<string, CrowdedSession>();
+    this.#crowded.set(share, sessions.set(nameOf(crowded.owner, crowded.session), crowded));
   }
 
   /** Reports all that this instance has changed. */
   async settle(): Promise<void> {
-    await this.trim();
     const unsettled = [...this.#ledgers.values()].filter((ledger) => !ledger.settled);
     await Promise.all(unsettled.map((ledger) => ledger.settle()));
   }
@@ -112,7 +105,15 @@ export class Items {
     }
   }
 
-  async #trimSession({ share, owner, session, max, newest }: CrowdedSession): Promise<void> {
+  /** A session that this fails to trim is trimmed after its next write. */
+  #trimSessions(share: string): Promise<unknown> {
+    const sessions = this.#crowded.get(share)?.values() ?? [];
+    this.#crowded.delete(share);
+    return Promise.allSettled(Array.from(sessions, (each) => this.#trimSession(share, each)));
+  }
+
+  async #trimSession(share: string, crowded: CrowdedSession): Promise<void> {
+    const { owner, session, max, newest } = crowded;
     const members = await this.#membersOf(owner, session);
     const candidates = members.filter((each) => each.share === share && each.id !== newest);
     for (let excess = candidates.length + 1 - max; excess > 0 && candidates.length > 0;) {

@@ -1,11 +1,13 @@
 import type { ShareLimits, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
-import type { Link } from './link.js';
+import { inGroups, type Link } from './link.js';
 
 /** How long a change waits, so that many reach the ledger together. */
 export const SETTLE_MS = 50;
 const RETRY_MS = 500;
 const MAX_CHANGES_PER_COMMAND = 250;
+/** While the ledger alone is out of reach, items past this go uncounted until they expire. */
+const MAX_WAITING_CHANGES = 100_000;
 const KEYS = ['entries', 'expiries', 'queue', 'totals', 'ranking:principals', 'ranking:others'];
 
 /** A record or a log, as it stood after a change. */
@@ -19,6 +21,12 @@ export interface Entry {
   bytes: number;
   ttlMs: number;
   pinned: boolean;
+}
+
+interface Remover {
+  /** Removes the item unless it has been written again since that version. */
+  evict(id: string, version: string): Promise<unknown>;
+  trimSessions(): Promise<unknown>;
 }
 
 type Removal = Pick<Entry, 'id' | 'stamp'>;
@@ -45,9 +53,9 @@ export class Ledger {
   constructor(
     private readonly link: Link,
     private readonly share: string,
-    private readonly evict: (id: string, version: string) => Promise<unknown>,
+    private readonly remover: Remover,
   ) {
-    this.#keys = [...KEYS.map((key) => `${share}:ledger:${key}`), 'shares'];
+    this.#keys = [...KEYS.map((key) => `${share}s:${key}`), 'shares'];
   }
 
   get settled(): boolean {
@@ -61,7 +69,8 @@ export class Ledger {
   }
 
   note(change: Entry | Removal): void {
-    if ((this.#changes.get(change.id)?.stamp ?? 0) > change.stamp) return;
+    const earlier = this.#changes.get(change.id);
+    if (earlier ? earlier.stamp > change.stamp : this.#changes.size >= MAX_WAITING_CHANGES) return;
     this.#changes.set(change.id, change);
     this.#reserve(change);
     this.#settleIn(SETTLE_MS);
@@ -99,14 +108,16 @@ export class Ledger {
   }
 
   #settleIn(ms: number): void {
-    if (this.link.closed) return;
-    this.#timer ??= setTimeout(() => {
+    if (this.link.closed || this.#timer) return;
+    this.#timer = setTimeout(() => {
       this.#timer = undefined;
       if (!this.settled) this.settle().catch(() => {});
     }, ms).unref();
   }
 
   async #settleNow(): Promise<Usage> {
+    // First, so that the room which a session gives up spares another owner's record.
+    await this.remover.trimSessions();
     const changes = [...this.#changes.values()];
     for (;;) {
       const some = changes.splice(0, MAX_CHANGES_PER_COMMAND);
@@ -130,11 +141,10 @@ export class Ledger {
   }
 
   async #removeVictims(): Promise<void> {
-    const removals = this.#victims.splice(0).map(async (line) => {
+    await inGroups(this.#victims.splice(0), async (line) => {
       const { id, version } = parseLine(line);
-      await this.evict(id, version).catch(() => this.#victims.push(line));
+      await this.remover.evict(id, version).catch(() => this.#victims.push(line));
     });
-    await Promise.all(removals);
     if (this.#victims.length > 0) this.#settleIn(RETRY_MS);
   }
 

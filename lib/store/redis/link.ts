@@ -31,6 +31,17 @@ interface Server {
   outage: StoreUnavailableError | undefined;
 }
 
+/** Works through a list a few commands at a time, so that none waits long behind the others. */
+export async function inGroups<Item>(
+  items: readonly Item[],
+  act: (item: Item) => Promise<unknown>,
+) {
+  const size = 4 * MAX_BATCH_OPERATIONS;
+  for (let at = 0; at < items.length; at += size) {
+    await Promise.all(items.slice(at, at + size).map(act));
+  }
+}
+
 /**
  * Sends the operations of one turn of the event loop as one command for each shard, within the
  * time limit, and stops sending to a server that does not answer.

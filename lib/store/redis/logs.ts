@@ -29,7 +29,7 @@ export class RedisLogs implements Logs {
   readonly #own = new Map<string, OwnLog>();
   readonly #followed = new Map<string, Following>();
   readonly #reads = new Map<string, Promise<LogPage | undefined>>();
-  #nudges: Subscription | undefined;
+  #hearsNudges = false;
   #ticker: NodeJS.Timeout | undefined;
 
   constructor(
@@ -49,6 +49,7 @@ export class RedisLogs implements Logs {
     const copy = this.#copies.at(owner, key, now);
     /** A reader that began on the copy finishes on it, and so does not depend on Redis. */
     let held: OwnLog | undefined;
+    let watchers = 0;
     return {
       open: (terms) =>
         terms.kind === 'shared'
@@ -60,10 +61,12 @@ export class RedisLogs implements Logs {
         return (await copy.read(after)) ?? (own.stored ? this.#read(name, after) : undefined);
       },
       watch: (wake) => {
-        const own = (held = this.#own.get(name.id));
+        const own = this.#own.get(name.id);
         const stops = [copy.watch(wake), own ? own.hold() : this.#follow(name, wake)];
+        held ??= own;
+        watchers += 1;
         return () => {
-          held = undefined;
+          if (stops.length > 0 && --watchers === 0) held = undefined;
           for (const stop of stops.splice(0)) stop();
         };
       },
@@ -102,11 +105,17 @@ export class RedisLogs implements Logs {
       if (this.#own.get(name.id) === log) this.#own.delete(name.id);
     });
     this.#own.set(name.id, log);
-    this.#nudges ??= this.bus.subscribe(`writer:${this.#sender.instanceId}`, (nudged) => {
-      this.#own.get(nudged.slice(LOGS.length + 1))?.nudge();
-    });
+    if (!this.#hearsNudges) this.#hearNudges();
     if (!this.link.closed) this.#ticker ??= setInterval(() => this.#tick(), TICK_MS).unref();
     return log;
+  }
+
+  /** Redis names a log on this channel when another instance begins to read it, or removes it. */
+  #hearNudges(): void {
+    this.#hearsNudges = true;
+    this.bus.subscribe(`writer:${this.#sender.instanceId}`, (name) => {
+      void this.#own.get(name.slice(LOGS.length + 1))?.flush();
+    });
   }
 
   /** One timer for all, so that the logs which are due share a command. */

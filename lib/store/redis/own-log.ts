@@ -83,11 +83,6 @@ export class OwnLog implements LogWriter {
     };
   }
 
-  /** Another instance has begun to read the log, or has removed it. */
-  nudge(): void {
-    void this.flush();
-  }
-
   tick(instant: number): void {
     if (this.#sends > 0) return;
     if (this.#phase === 'ending' || this.copy.broken) {

@@ -71,7 +71,6 @@ export class RedisRecords implements Records {
   }
 
   async list(owner: string | undefined, limit: number): Promise<Listed[]> {
-    await this.items.trim();
     const listed = new Map<string, Listed>();
     for await (const ids of this.#ledger.ids(owner)) {
       const reads = ids.map(async (id) => {
@@ -85,8 +84,7 @@ export class RedisRecords implements Records {
     return [...listed.values()];
   }
 
-  async usage(): Promise<Usage> {
-    await this.items.trim();
+  usage(): Promise<Usage> {
     return this.#ledger.settle();
   }
 
@@ -120,7 +118,7 @@ export class RedisRecords implements Records {
       case 'origin':
         return this.#write(owner, key, { ...change, ...parseOrigin(detail!) });
       case 'crowded':
-        this.items.trimLater({ share, owner, session: session!, max, newest: id });
+        this.items.noteCrowded(share, { owner, session: session!, max, newest: id });
     }
     const merged = detail?.length ? detail : undefined;
     const bytes = overhead + Buffer.byteLength(merged ?? sent);

@@ -9,6 +9,12 @@ import { MAX_OUTAGE_MS } from './lua/logs.js';
 
 const RETRY_MS = 250;
 
+/** It is met once Redis has the events up to that cursor, and the log is in that state. */
+interface Goal {
+  upTo: number;
+  state: LogPage['state'];
+}
+
 /** What this instance has yet to write to one shared log. It exists only while there is some. */
 interface Queue {
   readonly name: LogName;
@@ -20,13 +26,7 @@ interface Queue {
   state: LogPage['state'];
   /** Stays the same until Redis has answered for it, so that Redis knows a repeat. */
   piece: Piece | undefined;
-  /** Each is answered once Redis has the events up to its cursor, in that state. */
-  flushes: {
-    upTo: number;
-    state: LogPage['state'];
-    resolve(): void;
-    reject(error: unknown): void;
-  }[];
+  flushes: (Goal & { resolve: () => void; reject: (error: unknown) => void })[];
   /** What it counts against the room for all queues. */
   weight: number;
   answeredAt: number;
@@ -150,7 +150,7 @@ export class SharedLogs {
     queue.answeredAt = performance.now();
     queue.events.trim(0, queue.taken);
     this.#weigh(queue);
-    const stored = ({ upTo, state }: Pick<Queue['flushes'][0], 'upTo' | 'state'>) =>
+    const stored = ({ upTo, state }: Goal) =>
       upTo <= queue.taken && (state === 'open' || state === piece.state);
     while (queue.flushes[0] && stored(queue.flushes[0])) queue.flushes.shift()!.resolve();
     if (stored({ upTo: queue.events.last, state: queue.state })) this.discard(queue.name.id);

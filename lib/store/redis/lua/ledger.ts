@@ -29,7 +29,7 @@ local function openLedger(k)
     for owner, gain in pairs(gains) do
       local ranking = rankings[owner:sub(1, 1)]
       local score = (tonumber(call('ZSCORE', ranking, owner)) or 0) + gain
-      if turns[owner] then score = math.floor(score) + 0.75 - turns[owner] / 1000 % 2 ^ 36 / 2 ^ 37 end
+      if turns[owner] then score = math.floor(score) + 0.75 - turns[owner] % 2 ^ 46 / 2 ^ 47 end
       if score < 1 then call('ZREM', ranking, owner) else call('ZADD', ranking, score, owner) end
     end
     gains, turns = {}, {}

@@ -27,9 +27,17 @@ local function empty(content, log, cursor)
 end
 
 local function trim(content, log, maxBytes, upTo)
-  while log.size > maxBytes and log.first < math.min(upTo, log.last - 1) do
-    log.size = log.size - #(call('LPOP', content) or '') - ${BYTES_PER_EVENT}
-    log.first = log.first + 1
+  upTo = math.min(upTo, log.last - 1)
+  while log.size > maxBytes and log.first < upTo do
+    local likely = math.ceil((log.size - maxBytes) * (log.last - log.first) / log.size)
+    local oldest = call('LRANGE', content, 0, math.min(likely, upTo - log.first, 256) - 1)
+    if #oldest == 0 then return empty(content, log, log.last) end
+    local first = log.first
+    for _, event in ipairs(oldest) do
+      if log.size <= maxBytes then break end
+      log.size, log.first = log.size - #event - ${BYTES_PER_EVENT}, log.first + 1
+    end
+    call('LTRIM', content, log.first - first, -1)
   end
 end
 
@@ -82,6 +90,10 @@ function ops.writeLog(k, v, piece)
     empty(content, log, 0)
   end
   if log.state == 'removed' then return 0 end
+  -- Where Redis has evicted the content alone, new content must not take its place.
+  if piece.count > 0 and log.size > 0 and call('EXISTS', content) == 0 then
+    empty(content, log, shared and log.last or 0)
+  end
 
   local last, state = log.last, log.state
   if state == 'open' and not (shared and isRepeat(log, piece)) then

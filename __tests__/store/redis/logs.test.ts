@@ -1,0 +1,204 @@
+import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
+import { StoreUnavailableError } from 'sessionward';
+import { LEASE_MS } from '../../../lib/store/redis/lua/logs.js';
+import { describeRedis, LIBRARIES, until, useRedis } from '../../support/redis.js';
+import { follow, readAll } from '../read-log.js';
+import { unreliable } from './unreliable.js';
+
+jest.setTimeout(60_000);
+
+const KINDS = ['bytes', 'events', 'shared'];
+const termsOf = (kind, more) => ({ kind, maxBytes: 2 ** 23, ttlMs: 3_600_000, ...more });
+const logOf = (store, key = 'k') => store.logs.at('alice', key, Date.now);
+const pass = (ms, end = Date.now() + ms) => until(() => Date.now() > end);
+
+describeRedis('logs in Redis', () => {
+  const redis = useRedis();
+  beforeEach(() => void jest.spyOn(process, 'emitWarning').mockImplementation(() => {}));
+  afterEach(() => jest.restoreAllMocks());
+
+  async function instance(options) {
+    const client = await redis.client('ioredis');
+    const network = unreliable(client);
+    return { network, store: await redis.store({ client, ...options }) };
+  }
+
+  describe.each(KINDS)('of kind %s', (kind) => {
+    test('a reader that hears no messages still gets everything', async () => {
+      const [writing, reading] = [await instance(), await instance()];
+      writing.network.deaf = reading.network.deaf = true;
+      const writer = logOf(writing.store).open(termsOf(kind));
+      await writer.flush();
+      const reader = follow(logOf(reading.store));
+      await until(() => reader.epoch);
+      writer.append('a');
+      await until(() => reader.text === 'a');
+      await writer.end();
+      expect(await reader.done).toBe('ended');
+    });
+
+    test('a write whose answer was lost is not doubled, and later ones keep their order', async () => {
+      const [{ store, network }, reading] = [await instance(), await instance()];
+      const writer = logOf(store).open(termsOf(kind));
+      await writer.flush();
+      network.state = 'losing answers';
+      for (const chunk of ['a', 'b']) {
+        writer.append(chunk);
+        await expect(writer.flush()).rejects.toThrow(StoreUnavailableError);
+      }
+      writer.append('c');
+      await expect(writer.end()).rejects.toThrow(StoreUnavailableError);
+      network.state = 'up';
+      const reader = follow(logOf(reading.store));
+      expect([await reader.done, reader.text]).toEqual(['ended', 'abc']);
+    });
+
+    test('close stores what is waiting', async () => {
+      const [writing, reading] = [await instance(), await instance()];
+      logOf(writing.store).open(termsOf(kind)).append('a');
+      await writing.store.close();
+      writing.network.state = 'cut';
+      expect((await readAll(logOf(reading.store))).text).toBe('a');
+    });
+
+    test('a large answer moves in pieces', async () => {
+      const { store, network } = await instance();
+      const writer = logOf(store).open(termsOf(kind));
+      if (kind === 'bytes') writer.append(Buffer.alloc(2 ** 22));
+      else for (let n = 0; n < 1024; n++) writer.append(Buffer.alloc(2 ** 12));
+      await writer.end();
+      expect(Math.max(...network.sent.map((args) => args.join('').length))).toBeLessThan(2 ** 17);
+    });
+  });
+
+  test.each(['events', 'shared'])(
+    'a follower gets a whole burst of %s past the limit',
+    async (kind) => {
+      const [writing, reading] = [await instance(), await instance()];
+      const writer = logOf(writing.store).open(termsOf(kind, { maxBytes: 2000 }));
+      await writer.flush();
+      const reader = follow(logOf(reading.store));
+      await until(() => reader.epoch);
+      for (let n = 0; n < 100; n++) writer.append('x'.repeat(1000));
+      await until(async () => (await logOf(reading.store).read(Infinity)).first === 99);
+      await writer.end();
+      await reader.done;
+      expect(reader.text).toHaveLength(100_000);
+    },
+  );
+
+  test("a reader's arrival makes the writer send, with no wait for its timer", async () => {
+    const [writing, reading] = [await instance(), await instance()];
+    jest.spyOn(globalThis, 'setInterval').mockImplementation(() => setTimeout(() => {}));
+    const writer = logOf(writing.store).open(termsOf('bytes'));
+    await writer.flush();
+    await writing.store.subscribe('any', () => {}).ready;
+    writer.append('a');
+    const reader = follow(logOf(reading.store));
+    await until(() => reader.text);
+    await writer.end();
+    expect([await reader.done, reader.text]).toEqual(['ended', 'a']);
+  });
+
+  test('many readers on one instance share their reads', async () => {
+    const [writing, reading] = [await instance(), await instance()];
+    const writer = logOf(writing.store).open(termsOf('bytes'));
+    await writer.flush();
+    const readers = Array.from({ length: 200 }, () => follow(logOf(reading.store)));
+    writer.append('a');
+    await until(() => readers.every(({ text }) => text === 'a'));
+    await writer.end();
+    await Promise.all(readers.map(({ done }) => done));
+    expect(reading.network.sent.join().match(/readLog/g).length).toBeLessThan(50);
+  });
+
+  test('a reader beside the writer is served with Redis away, and sees the end only then', async () => {
+    const { store, network } = await instance({ timeoutMs: 300 });
+    network.state = 'hanging';
+    const writer = logOf(store).open(termsOf('bytes'));
+    const reader = follow(logOf(store));
+    writer.append('a');
+    const ending = writer.end();
+    expect(await logOf(store).read(0)).toMatchObject({ state: 'open', last: 1 });
+    await expect(ending).rejects.toThrow(StoreUnavailableError);
+    expect([await reader.done, reader.text]).toEqual(['ended', 'a']);
+  });
+
+  test.each([
+    ['everything', '*'],
+    ['the content', '*:content'],
+  ])('a writer restores its log where Redis has lost %s', async (_, pattern) => {
+    const [writing, reading] = [await instance(), await instance()];
+    const writer = logOf(writing.store).open(termsOf('bytes'));
+    writer.append('abc');
+    await writer.flush();
+    const { command } = redis.server;
+    await command('DEL', ...(await command('KEYS', redis.prefix + pattern)));
+    writer.append('d');
+    await writer.end();
+    expect((await readAll(logOf(reading.store))).text).toBe('abcd');
+  });
+
+  test('what waits for a shared log is bounded, and its loss shows as a trim', async () => {
+    const [{ store, network }, reading] = [
+      await instance({ maxLogBytes: 20_000 }),
+      await instance(),
+    ];
+    const writer = logOf(store).open(termsOf('shared'));
+    network.state = 'cut';
+    for (let n = 0; n < 1000; n++) writer.append(String(n).padEnd(1000));
+    for (let n = 0; n < 30; n++) logOf(store, `other ${n}`).open(termsOf('shared')).append('a');
+    const refused = logOf(store, 'last').open(termsOf('shared'));
+    await expect(refused.flush()).rejects.toThrow(/too much is waiting/);
+    network.state = 'up';
+    const page = await until(() => logOf(reading.store).read(0));
+    expect(page.last).toBe(1000);
+    expect(page.first).toBeGreaterThan(980);
+    expect(Number(page.chunks[0])).toBe(page.first);
+  });
+
+  test("a dead writer's log reads as broken, and a quiet one's does not", async () => {
+    const [dying, quiet, reading] = [await instance(), await instance(), await instance()];
+    const writers = [logOf(quiet.store, 'quiet'), logOf(dying.store)].map((log) =>
+      log.open(termsOf('bytes')),
+    );
+    for (const writer of writers) {
+      writer.append('a');
+      await writer.flush();
+    }
+    const readers = [follow(logOf(reading.store, 'quiet')), follow(logOf(reading.store))];
+    dying.network.state = 'cut';
+    expect([await readers[1].done, readers[1].text]).toEqual(['broken', 'a']);
+    await pass(1500);
+    await writers[0].end();
+    expect(await readers[0].done).toBe('ended');
+  });
+
+  test('an outage longer than the lease breaks nothing, though the readers are back first', async () => {
+    const { store, network } = await instance({ timeoutMs: 500 });
+    const writers = KINDS.map((kind) => logOf(store, kind).open(termsOf(kind)));
+    const others = await Promise.all(
+      LIBRARIES.map((library) => redis.store({ library, timeoutMs: 500 })),
+    );
+    for (const writer of writers) await until(() => writer.flush().then(() => true));
+    const readers = others.flatMap((other) => KINDS.map((kind) => follow(logOf(other, kind))));
+    await until(() => readers.every(({ epoch }) => epoch));
+
+    for (const writer of writers) writer.append('before ');
+    network.state = 'cut';
+    await redis.server.stop();
+    for (const writer of writers) writer.append('during ');
+    await pass(LEASE_MS);
+    await redis.server.start();
+    const page = await until(() => logOf(others[1], 'bytes').read(0));
+    network.state = 'up';
+    expect(page.state).toBe('open');
+    for (const writer of writers) {
+      writer.append('after');
+      await writer.end().catch(() => {});
+    }
+    for (const reader of readers) {
+      expect([await reader.done, reader.text]).toEqual(['ended', 'before during after']);
+    }
+  });
+});

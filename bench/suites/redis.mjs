@@ -1,0 +1,92 @@
+import assert from 'node:assert/strict';
+import express from 'express';
+import { RateLimiterRedis } from 'rate-limiter-flexible';
+import { createRegistry, floodGuard, idempotencyKey } from 'sessionward';
+import { redisStore } from 'sessionward/redis';
+import { IdempotencyManager, RedisIdempotencyStore } from 'steadykey';
+import { createIdempotencyMiddleware } from 'steadykey/middleware';
+import { startRedis } from '../rig/redis-server.mjs';
+
+const limit = 1e9;
+const windowMs = 600_000;
+
+const timesLessAdded = (peer) => ({
+  'times less added': (m) => (m[peer] - m.bare) / (m.sessionward - m.bare),
+});
+
+function casesFor(title, peer, contestants) {
+  return [
+    { title: `${title}, inside Redis`, measure: 'redis', lanes: 32, contestants },
+    {
+      title: `${title}, in all`,
+      measure: 'total',
+      lanes: 32,
+      contestants: { bare: {}, ...contestants },
+      ratios: timesLessAdded(peer),
+    },
+  ];
+}
+
+export const cases = [
+  ...casesFor('Redis, first keyed write', 'steadykey', {
+    sessionward: { guard: 'idempotencyKey', maxIdempotencyBytes: 2 ** 30 },
+    'sessionward, full store': { guard: 'idempotencyKey', maxIdempotencyBytes: 2 ** 22 },
+    steadykey: { guard: 'steadykey' },
+  }),
+  ...casesFor('Redis, flood decision', 'rate-limiter-flexible', {
+    sessionward: { guard: 'floodGuard' },
+    'rate-limiter-flexible': { guard: 'flexible' },
+  }),
+];
+
+async function guardOf({ guard, ...sizes }) {
+  if (!guard) return [];
+  const client = await startRedis();
+  if (guard === 'steadykey') {
+    const store = new RedisIdempotencyStore(client);
+    return createIdempotencyMiddleware(
+      new IdempotencyManager(store, { defaultTtlSeconds: 86_400 }),
+    );
+  }
+  if (guard === 'flexible') return flexible(client);
+  const registry = createRegistry({ store: redisStore({ client, ...sizes }) });
+  return guard === 'floodGuard'
+    ? floodGuard({ registry, blockAfter: limit, windowMs })
+    : idempotencyKey({ registry });
+}
+
+/** It counts one level only. */
+function flexible(storeClient) {
+  const options = { storeClient, useRedisPackage: true, points: limit, duration: windowMs / 1000 };
+  const limiter = new RateLimiterRedis(options);
+  return async (req, res, next) => {
+    const { remainingPoints, msBeforeNext } = await limiter.consume(req.user.id);
+    res.setHeader('RateLimit-Policy', `"agent";q=${limit};w=${windowMs / 1000}`);
+    res.setHeader('RateLimit', `"agent";r=${remainingPoints};t=${Math.ceil(msBeforeNext / 1000)}`);
+    next();
+  };
+}
+
+export async function start(setup) {
+  const app = express().use(express.json(), (req, _res, next) => {
+    req.user = { id: req.headers.authorization };
+    next();
+  });
+  app.post('/prompts', await guardOf(setup), (_req, res) => res.status(202).json({ ok: true }));
+  return { app };
+}
+
+export function drive(_setup, post) {
+  return async (serial) => {
+    const { text, headers } = await post(
+      '/prompts',
+      `{"prompt":"Run the tests, take ${serial}."}`,
+      {
+        authorization: `user-${serial % 50}`,
+        'idempotency-key': `8e03978e-40d5-43e8-bc93-${serial}`,
+      },
+    );
+    assert.equal(text, '{"ok":true}');
+    assert.notEqual(headers['idempotent-replayed'], 'true');
+  };
+}
