@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { memoryStore } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
-import { remoteView } from './support/remote-store.js';
+import { remoteStore } from '../support/remote-store.js';
 import { login, MINUTE, setUp, verifyToken } from './support/router.js';
 import {
   eventsOf,
@@ -22,7 +22,7 @@ async function twoInstances(options = {}, sessionHeaders = headers) {
   const shared = memoryStore();
   const clock = { now: 1_800_000_000_000 };
   const instances = [];
-  for (const { store, link } of [remoteView(shared), remoteView(shared)]) {
+  for (const { store, link } of [remoteStore(shared), remoteStore(shared)]) {
     const context = testRegistry({ store, now: () => clock.now });
     instances.push({ ...(await setUp({ context, ...options })), link });
   }

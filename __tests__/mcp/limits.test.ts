@@ -5,12 +5,12 @@ import { eventsOf, HELLO, initialize, open, refusalOf, rpc, toolCall } from './s
 
 const liveOf = (router, sessions) => sessions.map(({ id }) => router.hasLiveSession(id));
 
-test('an allocation meets the limiter, then the bearer check, then the cap', async () => {
-  const context = await setUp({ verifyToken, allocationsPerMinute: 3, maxSessions: 1 });
+test('an allocation meets the bearer check, then the limiter, then the cap', async () => {
+  const context = await setUp({ verifyToken, allocationsPerMinute: 1, maxSessions: 1 });
   const { url, built, clock, codes } = context;
   await open(url, bearer('ann'));
   const responses = [];
-  for (const token of ['bad', 'bob', 'bad']) responses.push(await initialize(url, bearer(token)));
+  for (const token of ['bad', 'bob', 'bob']) responses.push(await initialize(url, bearer(token)));
 
   expect(responses.map(({ status, headers }) => [status, headers.get('retry-after')])).toEqual([
     [401, null],
@@ -24,7 +24,7 @@ test('an allocation meets the limiter, then the bearer check, then the cap', asy
   ]);
   expect(built).toHaveLength(1);
   clock.advance(MINUTE);
-  expect((await initialize(url, bearer('bad'))).status).toBe(401);
+  expect((await initialize(url, bearer('bob'))).status).toBe(503);
 });
 
 test("rebuilds count against their principal's allocations alone", async () => {

@@ -128,7 +128,7 @@ test('a dropped paired session comes back provisional, with a fresh lifetime', a
   await session.pair('ann:s3cret');
   clock.advance(59 * MINUTE);
   expect(await session.call('echo', 'paired')).toBe('paired');
-  const records = await store.records('mcp-1').list(undefined, 10, clock.now);
+  const records = await store.records(`mcp-${session.id.slice(-8)}`).list(undefined, 10, clock.now);
   expect([records.length, JSON.stringify(records).includes('s3cret')]).toEqual([1, false]);
 
   clock.advance(120 * MINUTE);

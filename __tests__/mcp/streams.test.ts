@@ -1,6 +1,7 @@
 import { describe, expect, test } from '@jest/globals';
 import compression from 'compression';
-import { setUp } from './support/router.js';
+import { memoryStore } from 'sessionward';
+import { MINUTE, setUp } from './support/router.js';
 import {
   eventsOf,
   HELLO,
@@ -249,16 +250,77 @@ test('refuses a call past the number that a session may run', async () => {
   expect(await refusalOf(session.send(rpc('ping')))).toEqual([429, 'too_many_calls']);
 });
 
-test("a sleeping session keeps only the tail of its GET stream's events", async () => {
-  const { url, built, clock } = await setUp({ idleTtlMs: 5000 });
+test("the GET stream's events are kept for five minutes, and the stream outlasts them", async () => {
+  const { url, built, clock, registry } = await setUp();
   const session = await open(url);
   const stream = await session.listen();
-  const ids = [];
-  for (const data of ['seen', 'x'.repeat(20_000), 'last']) {
-    await built[0].server.sendLoggingMessage(log(data));
-    await stream.next();
-    ids.push(stream.lastEventId);
-  }
-  clock.advance(5000);
-  expect((await (await session.listen(ids[0])).next()).params.data).toBe('last');
+  const say = (data) => built[0].server.sendLoggingMessage(log(data));
+  await say('old');
+  await stream.next();
+  const seen = stream.lastEventId;
+  clock.advance(5 * MINUTE);
+  expect((await registry.snapshot()).logs.entries).toBe(0);
+  await say('new');
+  expect((await stream.next()).params.data).toBe('new');
+  expect((await (await session.listen(seen)).next()).params.data).toBe('new');
+});
+
+test('a delivered stream is dropped after half a minute, and an undelivered one waits', async () => {
+  const { url, next, clock } = await setUp();
+  const session = await open(url);
+  const [read, cut] = [await streamingCall(session, next), await streamingCall(session, next)];
+  const ids = [read.stream.lastEventId, cut.stream.lastEventId];
+  cut.held.hangUp();
+  await cut.stream.rest();
+  for (const { held } of [read, cut]) held.finish('done');
+  await read.stream.rest();
+  clock.advance(MINUTE / 2);
+  expect(await refusalOf(session.get({ 'Last-Event-ID': ids[0] }))).toEqual([
+    400,
+    'stream_not_found',
+  ]);
+  expect(await (await session.listen(ids[1])).rest()).toMatchObject([{ id: 1, result: {} }]);
+});
+
+test('a silent call has an event id before any timer of a second has run', async () => {
+  const { url, next } = await setUp();
+  const session = await open(url);
+  const order = [];
+  const response = session.send(toolCall('hold'));
+  const { finish } = await next('held');
+  // Timers fire in the order in which they are due, however busy the machine is.
+  await new Promise((resolve) => setTimeout(resolve, 100));
+  finish('done');
+  const body = await (await response).text();
+  for (const [, id] of body.matchAll(/^id: (.*)$/gm)) order.push(id);
+  expect(order).toHaveLength(2);
+  expect(await (await session.listen(order[0])).rest()).toMatchObject([{ id: 1, result: {} }]);
+});
+
+test('a slow client that the log has overtaken still gets its answer', async () => {
+  const { url, next } = await setUp();
+  const { held, stream } = await streamingCall(await open(url), next);
+  for (let step = 2; step < 300; step += 1) void held.notify(progress(step, 'x'.repeat(100_000)));
+  held.finish('done');
+  const messages = await stream.rest();
+  expect(messages.length).toBeLessThan(299);
+  expect(messages.at(-1)).toMatchObject({ id: 1, result: { content: [{ text: 'done' }] } });
+});
+
+test('an answer that the store has no room for still reaches its client', async () => {
+  const { url, next } = await setUp({ store: memoryStore({ maxLogBytes: 10_000 }) });
+  const { held, stream } = await streamingCall(await open(url), next);
+  held.finish('x'.repeat(100_000));
+  const answers = await stream.rest();
+  expect(answers.map(({ result }) => result.content[0].text.length)).toEqual([100_000]);
+});
+
+test('a resumed stream takes the place of the connection that it had', async () => {
+  const { url, next } = await setUp();
+  const session = await open(url);
+  const { held, stream } = await streamingCall(session, next);
+  const resumed = await session.listen(stream.lastEventId);
+  expect(await stream.rest()).toEqual([]);
+  held.finish('done');
+  expect(await resumed.rest()).toMatchObject([{ id: 1, result: {} }]);
 });

@@ -1,166 +1,234 @@
-import type { Snapshot } from '../registry/core.js';
-import { allocationLimiter } from './access/allocation-limiter.js';
-import { authenticate } from './access/bearer.js';
-import type { Visit } from './access/visit.js';
-import { AnswerCache } from './answer-cache.js';
+import type { Request, Response } from 'express';
+import { type JsonBodyReader, jsonBodyReader } from '../http/json-body.js';
+import { FOREIGN_ORIGIN } from '../http/origin.js';
+import { Refusal } from '../refusal.js';
+import { budgetOwnerOf } from '../registry/caller.js';
+import type { Part, SessionName, Snapshot } from '../registry/core.js';
+import { bearerOf } from '../registry/credentials.js';
+import { RouterName, type RouterNews } from './instances.js';
 import type { McpSettings } from './options.js';
-import { isRequest, type Message, type RpcRequest } from './protocol/messages.js';
-import type { Post } from './protocol/parse.js';
 import {
+  Envelope,
   invalidMessage,
-  type Refusal,
+  isRequest,
+  type Message,
+  parsePost,
+  type Post,
+  type RpcRequest,
+  STATELESS_VERSION,
+} from './protocol.js';
+import {
+  methodNotAllowed,
+  NOT_ACCEPTABLE,
+  sendRefusal,
+  SERVER_FAILED,
   SESSION_NOT_FOUND,
   SHUTTING_DOWN,
-} from './protocol/refusals.js';
-import { isStateless } from './protocol/versions.js';
-import { type Change, type News, Relay } from './relay.js';
-import type { Services } from './services.js';
-import { announceToSessions } from './session/get-stream.js';
-import { initialize } from './session/initialize.js';
-import { hearOfSession } from './session/other-instances.js';
-import { reviewIfDue } from './session/review.js';
+} from './refusals.js';
+import { acceptsJson, acceptsStream } from './reply.js';
+import { Reuse } from './reuse/reuse.js';
+import { Builds } from './server.js';
+import { SessionEra } from './session/session-era.js';
 import { SessionTable } from './session/table.js';
-import { serveSession } from './session/verbs.js';
 import { StatelessEra } from './stateless/stateless-era.js';
+import { identify, reportRefusal, sessionHeader, versionHeader, type Visit } from './visit.js';
 
+const SESSION_METHODS = 'GET, POST, DELETE';
 const SWEEP_MS = 1000;
 
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
-export class Endpoint {
-  readonly table: SessionTable;
-  readonly #services: Services;
+export class Endpoint implements Part {
+  readonly verifiesTokens: boolean;
+  readonly #readBody: JsonBodyReader;
+  readonly #name: RouterName;
+  readonly #builds: Builds;
+  readonly #reuse: Reuse | undefined;
+  readonly #table: SessionTable;
+  readonly #sessions: SessionEra;
   readonly #stateless: StatelessEra;
   readonly #sweeper: NodeJS.Timeout;
   #sweptAt = 0;
 
-  constructor(settings: McpSettings) {
-    const { core, reusable, idleTtlMs } = settings;
-    const relay = new Relay(settings, (news) => this.#hear(news));
-    this.table = new SessionTable(settings, relay);
-    this.#services = {
-      settings,
-      relay,
-      table: this.table,
-      limitAllocation: allocationLimiter(settings),
-      cache: reusable ? new AnswerCache(core.now, idleTtlMs) : undefined,
-      leases: new Set(),
-      closed: false,
-      listChanged: () => {
-        if (!reusable) return;
-        this.#forgetLists();
-        void relay.tell({ type: 'stale-cache' });
-      },
-    };
-    this.#stateless = new StatelessEra(this.#services);
+  constructor(private readonly settings: McpSettings) {
+    const { core, name, server, reusable, verifyToken, maxBodyBytes, idleTtlMs } = settings;
+    this.verifiesTokens = verifyToken !== undefined;
+    this.#readBody = jsonBodyReader(maxBodyBytes);
+    this.#name = new RouterName(core, name, (news) => this.#hear(news));
+    this.#builds = new Builds(server, core.warnings);
+    if (reusable) this.#reuse = new Reuse(settings, () => void this.#name.tell({ kind: 'stale' }));
+    this.#table = new SessionTable(settings, this.#builds, this.#reuse);
+    this.#sessions = new SessionEra(settings, this.#table);
+    this.#stateless = new StatelessEra(settings, this.#builds, this.#reuse);
     this.#sweeper = setInterval(() => this.#sweep(), Math.min(SWEEP_MS, idleTtlMs)).unref();
   }
 
-  /** Answers the request, or resolves to the refusal to answer it with. */
-  async serve(visit: Visit, post: Post | undefined): Promise<Refusal | undefined> {
-    const services = this.#services;
-    this.sweepIfDue();
-    if (post?.batch && post.messages.some((each) => standsAlone(visit, each))) {
-      return invalidMessage('initialize and stateless requests cannot be part of a batch');
+  /** Nothing of the body is read until the caller is known. */
+  async handle(req: Request, res: Response, mount: string): Promise<void> {
+    const { settings } = this;
+    if (settings.flood) await settings.flood.takeOver(req);
+    const unfit = checkHead(settings, req, res);
+    if (!unfit && req.method === 'OPTIONS') return answerPreflight(req, res);
+
+    const token = settings.checkBearer && bearerOf(req);
+    const exempt = token === undefined && settings.pairing;
+    const grant = unfit ?? (exempt ? undefined : await settings.checkBearer?.(token, req));
+    const tag = this.#name.tag ?? this.#name.learn(mount, req);
+    const who = identify(settings, req, grant instanceof Refusal ? undefined : grant);
+    const visit: Visit = { req, res, mount, tag, ...who };
+    if (grant instanceof Refusal) return this.#refuse(visit, grant);
+
+    const post = req.method === 'POST' ? await this.#readPost(visit) : undefined;
+    if (post instanceof Refusal) return this.#refuse(visit, post);
+    try {
+      const refusal = await this.#serve(visit, post);
+      // A 404 would make the client give up a session that another instance can serve.
+      const leaving = refusal === SESSION_NOT_FOUND && this.#builds.stopped;
+      if (refusal) this.#refuse(visit, leaving ? SHUTTING_DOWN : refusal, post);
+    } catch (error) {
+      settings.core.warnings.fault('server_failed', 'An MCP request failed', error, req);
+      this.#refuse(visit, SERVER_FAILED, post);
     }
-    const first = post?.messages[0];
-    const stateless = first !== undefined && isStateless(visit.req, first);
-    const opens = first !== undefined && !stateless && isInitialize(first);
-
-    const refusal =
-      (opens ? await services.limitAllocation(visit) : undefined) ??
-      (await authenticate(services.settings, visit));
-    if (refusal || services.closed) return refusal ?? SHUTTING_DOWN;
-    if (stateless) return this.#stateless.serve(visit, first);
-    const refused = await (opens
-      ? initialize(services, visit, first)
-      : serveSession(services, visit, post));
-    // A 404 would make the client give up a session that another instance can serve.
-    return refused === SESSION_NOT_FOUND && services.closed ? SHUTTING_DOWN : refused;
   }
 
-  async announce(change: Change): Promise<void> {
-    this.#apply(change);
-    await this.#services.relay.tell({ type: 'change', change });
+  async announce(news: RouterNews): Promise<void> {
+    this.#hear(news);
+    await this.#name.tell(news);
   }
 
-  /** The timer does this by itself. Doing it by the clock too keeps an injected clock exact. */
-  sweepIfDue(): void {
-    if (this.#services.settings.core.now() - this.#sweptAt >= SWEEP_MS) this.#sweep();
+  /** The timer sweeps by itself. Doing it by the clock too keeps an injected clock exact. */
+  swept(): SessionTable {
+    if (this.settings.core.now() - this.#sweptAt >= SWEEP_MS) this.#sweep();
+    return this.#table;
   }
 
-  async endSession(owner: string, name: string): Promise<void> {
-    const { table } = this;
-    const ending = [...table.held.values()].filter(
-      (session) => session.fields.session === name && (session.bond ?? session).owner === owner,
-    );
-    const closing = ending.map(async (session) => {
-      const { server } = session;
-      table.end(session, 'ended');
-      await Promise.all([table.records.delete(session), server?.close('ended')]);
-    });
-    await Promise.all([...closing, table.records.noteEnding(owner, name)]);
+  async usage(): Promise<Snapshot['mcp']> {
+    const { entries, bytes } = await this.swept().records.usage(this.#name.tag);
+    const live = this.#table.slots.size;
+    return { entries: Math.max(entries, live), bytes, live };
   }
 
   async report({ mcp }: Snapshot): Promise<void> {
-    this.sweepIfDue();
-    const { entries, bytes } = await this.table.records.usage();
-    mcp.entries += Math.max(entries, this.table.slots.size);
+    const { entries, bytes, live } = await this.usage();
+    mcp.entries += entries;
     mcp.bytes += bytes;
-    mcp.live += this.table.slots.size;
+    mcp.live += live;
+  }
+
+  endSession(ended: SessionName): Promise<void> {
+    return this.#table.endSession(ended);
   }
 
   /** Closes every server and stream, and waits for the `onClose` callbacks. */
   async reset(): Promise<void> {
-    const { table, cache, leases } = this.#services;
-    for (const session of table.held.values()) table.end(session, 'shutdown');
-    cache?.clear();
-    this.#stateless.pool.discardUpTo(Infinity, 'shutdown');
-    const closing = [...leases].map((lease) => lease.close('shutdown'));
-    await Promise.all([...closing, this.#stateless.sdk.close()]);
+    this.#reuse?.forget('shutdown');
+    await Promise.all([
+      this.#table.closeAll(),
+      this.#builds.closeAll(),
+      this.#stateless.sdk.close(),
+    ]);
   }
 
   close(): Promise<void> {
-    this.#services.closed = true;
+    this.#builds.stopped = true;
     clearInterval(this.#sweeper);
-    this.#services.relay.close();
+    this.#name.close();
     return this.reset();
   }
 
+  async #readPost({ req, res, caller }: Visit): Promise<Post | Refusal> {
+    const body = await this.#readBody(req, res, budgetOwnerOf(caller));
+    if (!(body instanceof Refusal)) return parsePost(body.value);
+    if (body.code !== 'body_too_large') return body;
+    return new Refusal(body.code, `${body.detail} The server can raise maxBodyBytes.`);
+  }
+
+  async #serve(visit: Visit, post: Post | undefined): Promise<Refusal | undefined> {
+    const { req } = visit;
+    if (this.#builds.stopped) return SHUTTING_DOWN;
+    this.swept();
+    if (post?.batch && post.messages.some((each) => isStateless(req, each) || isInitialize(each))) {
+      return invalidMessage('initialize and stateless requests cannot be part of a batch');
+    }
+    const first = post?.messages[0];
+    if (first && isStateless(req, first)) return this.#stateless.serve(visit, first);
+    if (first && isInitialize(first)) return this.#sessions.open(visit, first);
+    return this.#sessions.serve(visit, post);
+  }
+
+  #refuse(visit: Visit, refusal: Refusal, post?: Post): void {
+    const { res } = visit;
+    reportRefusal(this.settings, visit, refusal.code);
+    const only = post?.batch === false ? post.messages[0] : undefined;
+    if (res.headersSent) res.end();
+    else sendRefusal(res, refusal, only && isRequest(only) ? only.id : null);
+  }
+
   #sweep(): void {
-    const { core, idleTtlMs } = this.#services.settings;
+    const { core, idleTtlMs } = this.settings;
     this.#sweptAt = core.now();
-    for (const session of this.table.held.values()) {
-      this.table.expire(session);
-      reviewIfDue(this.#services, session, this.#sweptAt);
-    }
-    this.#stateless.pool.discardUpTo(this.#sweptAt - idleTtlMs, 'idle');
+    this.#table.sweep((session, listener) =>
+      this.#sessions.review(session, listener).catch((error: unknown) => {
+        core.warnings.fault('server_failed', 'Checking an open MCP stream failed', error);
+      }),
+    );
+    this.#reuse?.pool.discardUpTo(this.#sweptAt - idleTtlMs, 'idle');
   }
 
-  #hear(news: News): void {
-    if (news.type === 'change') this.#apply(news.change);
-    else if (news.type === 'stale-cache') this.#forgetLists();
-    else hearOfSession(this.#services, news);
+  #hear(news: RouterNews): void {
+    if (news.kind === 'stale') return this.#reuse?.forget('replaced');
+    if (news.kind !== 'resource') this.#reuse?.announce();
+    this.#table.announce(news);
+    this.#stateless.sdk.announce(news);
   }
+}
 
-  #apply(change: Change): void {
-    if (change.kind !== 'resource' && this.#services.cache) {
-      this.#forgetLists();
-      for (const { server } of this.table.held.values()) if (server) server.outdated = true;
-    }
-    announceToSessions(this.#services, change);
-    this.#stateless.sdk.announce(change);
+/** The refusals that need neither the caller nor the body. */
+function checkHead(
+  { allowsOrigin }: McpSettings,
+  req: Request,
+  res: Response,
+): Refusal | undefined {
+  if (!allowsOrigin(req)) return FOREIGN_ORIGIN;
+  allowBrowser(req, res);
+  switch (req.method) {
+    case 'POST':
+      return acceptsJson(req) || acceptsStream(req) ? undefined : NOT_ACCEPTABLE;
+    case 'GET':
+    case 'DELETE':
+      return isStateless(req) ? methodNotAllowed('POST') : undefined;
+    case 'OPTIONS':
+      return undefined;
+    default:
+      return methodNotAllowed(SESSION_METHODS);
   }
+}
 
-  #forgetLists(): void {
-    this.#services.cache?.clear();
-    this.#stateless.pool.discardUpTo(Infinity, 'replaced');
-  }
+/** Whether a request claims the stateless era. The SDK judges whether the claim is well made. */
+function isStateless(req: Request, message?: Message): boolean {
+  const claimed = message && 'method' in message ? message.params?._meta : undefined;
+  if (claimed?.[Envelope.version] !== undefined) return true;
+  return sessionHeader(req) === undefined && (versionHeader(req) ?? '') >= STATELESS_VERSION;
 }
 
 function isInitialize(message: Message): message is RpcRequest {
   return isRequest(message) && message.method === 'initialize';
 }
 
-function standsAlone({ req }: Visit, message: Message): boolean {
-  return isStateless(req, message) || isInitialize(message);
+/** Lets a page whose origin has been allowed read the answer. */
+function allowBrowser(req: Request, res: Response): void {
+  const { origin } = req.headers;
+  if (origin === undefined) return;
+  res.vary('Origin');
+  res.setHeader('Access-Control-Allow-Origin', origin);
+  res.append('Access-Control-Expose-Headers', 'Mcp-Session-Id, WWW-Authenticate, Retry-After');
+}
+
+function answerPreflight(req: Request, res: Response): void {
+  // Each tool may name its own Mcp-Param-* headers, so no fixed list would do.
+  const requested = req.headers['access-control-request-headers'];
+  if (requested) res.setHeader('Access-Control-Allow-Headers', requested);
+  res.vary('Access-Control-Request-Headers');
+  res.setHeader('Access-Control-Allow-Methods', SESSION_METHODS);
+  res.setHeader('Access-Control-Max-Age', 600);
+  res.status(204).end();
 }

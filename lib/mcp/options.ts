@@ -1,14 +1,16 @@
 import { z } from 'zod';
 import { allowedOriginsOption } from '../http/origin.js';
 import { callback, optionError, parseOptions, positiveInteger } from '../options.js';
+import { bearerCheck, type VerifyToken } from '../registry/bearer.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
-import type { VerifyToken } from '../registry/bearer.js';
-import type { ServerFactory } from './server/factory.js';
+import type { ServerFactory } from './server.js';
 
 export interface McpSessionRouterOptions {
   /** Default: `defaultRegistry`. */
   registry?: Registry;
+  /** Names its records, budgets and messages in the store. Default: its mount path. */
+  name?: string;
   /**
    * Builds a new server, of either SDK, each time that it is called.
    *
@@ -21,8 +23,9 @@ export interface McpSessionRouterOptions {
    */
   server: ServerFactory;
   /**
-   * Promises that a server keeps no state of its own, and depends on nothing but the owner and the
-   * mount path. Handshakes and lists are then cached, and stateless servers pooled. Default: false.
+   * Promises that a server keeps no state of its own, and depends only on the caller's credentials,
+   * tenant and mount path. Handshakes and lists are then cached, and stateless servers pooled.
+   * Default: false.
    */
   reusable?: boolean;
   /** Sessions that hold a server at one time, in this process. Default: 256. */
@@ -47,7 +50,8 @@ export interface McpSessionRouterOptions {
   /** Handshakes and rebuilds for each principal, or each address without one. Default: 600. */
   allocationsPerMinute?: number;
   /**
-   * Checks each request's bearer token. A bad or missing one gets 401.
+   * Checks each request's bearer token. A bad, expired or missing one gets 401. It may be the
+   * `verifyAccessToken` of either SDK's verifier.
    *
    * @example
    * verifyToken: async (token) => {
@@ -79,6 +83,7 @@ const FACTORY = 'mcpSessionRouter';
 
 const schema = z.strictObject({
   registry: registryOption,
+  name: z.string().min(1).optional(),
   server: callback<ServerFactory>(),
   reusable: z.boolean().default(false),
   maxSessions: positiveInteger.default(256),
@@ -127,7 +132,7 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
   return {
     ...given,
     core,
-    name: `mcp-${core.nextSerial('mcp')}`,
+    checkBearer: given.verifyToken && bearerCheck(core, given.verifyToken, 'mcp'),
     allowsOrigin: allowedOrigins,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,

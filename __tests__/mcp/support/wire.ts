@@ -33,8 +33,15 @@ export async function refusalOf(pending) {
   return [response.status, (await response.json()).error?.data?.code];
 }
 
+/** The answer to one request. A call that takes a moment is answered on a stream. */
+export async function answerOf(pending) {
+  const response = await pending;
+  if (response.headers.get('content-type') !== 'text/event-stream') return response.json();
+  return (await eventsOf(response).rest()).at(-1);
+}
+
 export async function textOf(pending) {
-  return (await (await pending).json()).result.content[0].text;
+  return (await answerOf(pending)).result.content[0].text;
 }
 
 /** Reads an SSE response one JSON-RPC message at a time. `next` gives undefined at its end. */
@@ -73,7 +80,7 @@ export function sessionAt(url, id, given = {}) {
     send,
     get,
     at: (other, otherHeaders = given) => sessionAt(other, id, otherHeaders),
-    ask: async (method, params) => (await send(rpc(method, params))).json(),
+    ask: (method, params) => answerOf(send(rpc(method, params))),
     call: (name, value, meta) => textOf(send(toolCall(name, value, meta))),
     whoami: async (meta) => JSON.parse(await textOf(send(toolCall('whoami', undefined, meta)))),
     status: async () => (await send(toolCall('echo'))).status,

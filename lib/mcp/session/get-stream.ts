@@ -1,44 +1,164 @@
-import type { Visit } from '../access/visit.js';
-import { notificationJson } from '../protocol/messages.js';
-import type { Change } from '../relay.js';
-import type { Services } from '../services.js';
-import { subscriptionField } from './record.js';
-import type { Session } from './session.js';
+import { randomBytes } from 'node:crypto';
+import type { Log, LogPage, LogTerms, LogWriter } from '../../store/contract.js';
+import { Pump } from '../../stream/pump.js';
+import { eventOf, framesOf, KEEP_ALIVE, openEventStream, parseEventId } from '../../stream/sse.js';
+import { NO_NEWS, openingOf } from '../call-stream.js';
+import type { Visit } from '../visit.js';
+import type { Edit, SessionFields } from './record.js';
+import { linger, type StreamHost } from './call-streams.js';
 
-/** Opens the session's GET stream here, in place of one on any instance. */
-export async function listen(
-  { table, relay }: Services,
-  session: Session,
-  visit: Visit,
-  lastEventId: string | undefined,
-): Promise<void> {
-  session.streams.listen(visit.res, lastEventId);
-  session.listener = session.listening ? visit : undefined;
-  visit.res.on('close', () => {
-    if (session.listener === visit) session.listener = undefined;
-    table.settle(session);
-  });
-  await relay.tell({ type: 'listening', id: session.id, replaces: true });
+const TERMS: LogTerms = { kind: 'shared', maxBytes: 2 ** 20, ttlMs: 5 * 60_000 };
+
+/** A place in the log. Under any other epoch, all that the log holds is newer. */
+interface Position {
+  stream: string;
+  cursor: number;
 }
 
-/** Sends a message on the GET stream, wherever that is, or keeps it until one opens. */
-export async function sendToListener(
-  { relay }: Services,
-  session: Session,
-  json: string,
-): Promise<void> {
-  await (session.streams.send(json) ?? relay.tell({ type: 'seeking', id: session.id }));
+const START: Position = { stream: 'start', cursor: 0 };
+
+interface GetStreamHost extends StreamHost {
+  readonly fields: SessionFields;
+  edit(edit: Edit): Promise<unknown>;
 }
 
-/** Tells the sessions that listen here, awake or asleep. Each instance does so for its own. */
-export function announceToSessions({ table }: Services, change: Change): void {
-  const json =
-    change.kind === 'resource'
-      ? notificationJson('notifications/resources/updated', { uri: change.uri })
-      : notificationJson(`notifications/${change.kind}/list_changed`);
-  for (const { streamsIfAny: streams, fields, provisional } of table.held.values()) {
-    if (change.kind === 'resource' && (provisional || !fields[subscriptionField(change.uri)]))
-      continue;
-    if (streams?.hasListened) void streams.send(json);
+/** Whether the record says that the session's GET stream is open, on whichever instance. */
+export function hasListener({ listener, heard }: SessionFields): boolean {
+  return listener !== undefined && !heard?.startsWith(listener);
+}
+
+/**
+ * The messages of a session that belong to no call. Any instance appends them to one log, and the
+ * instance with the client's latest GET follows it. The record says which GET that is.
+ */
+export class GetStream {
+  #log: Log;
+  #writer: LogWriter | undefined;
+  /** The latest GET that came to this instance, and how far it has got. */
+  #listenerId: string | undefined;
+  #position = START;
+  #open: { visit: Visit; pump: Pump; rewatch(): void } | undefined;
+
+  constructor(private readonly host: GetStreamHost) {
+    this.#log = host.logAt('get');
+  }
+
+  /** The GET that is open on this instance. */
+  get visit(): Visit | undefined {
+    return this.#open?.visit;
+  }
+
+  /** The session's latest GET came here, though it may have dropped since. */
+  get isLatest(): boolean {
+    return this.#listenerId !== undefined && this.#listenerId === this.host.fields.listener;
+  }
+
+  /** Opens the stream, in place of one on any instance. */
+  async listen(visit: Visit, lastEventId: string | undefined): Promise<void> {
+    const position = parseEventId(lastEventId) ?? (await this.#firstUnheard());
+    const listener = (this.#listenerId = randomBytes(9).toString('base64url'));
+    this.#open?.pump.stop();
+    this.#position = position;
+    const noted = this.host.edit({ set: { listener } });
+    void this.#follow(visit, listener);
+    await noted;
+  }
+
+  /** Resolves once the message is stored, and a client that reads from here has kept up. */
+  async send(json: string): Promise<void> {
+    this.#writer ??= this.#log.open(this.host.termsOf(TERMS));
+    this.#writer.append(eventOf('message', json));
+    await this.#caughtUp();
+  }
+
+  /** Ends the response after what has been sent so far. The client may resume. */
+  async hangUp(): Promise<void> {
+    const pump = this.#open?.pump;
+    if (pump) await linger(this.#caughtUp());
+    pump?.stop();
+  }
+
+  hangUpIfReplaced(): void {
+    if (!this.isLatest) this.#open?.pump.stop();
+  }
+
+  /** Drops all that has been sent. An open response goes on with the log that the host now names. */
+  discard(): void {
+    // It expires by itself if the store is down.
+    this.#log.delete().catch(() => {});
+    this.#log = this.host.logAt('get');
+    this.#writer = undefined;
+    this.#open?.rewatch();
+  }
+
+  async #caughtUp(): Promise<void> {
+    // After an outage the store repeats the write by itself.
+    await this.#writer?.flush().catch(() => {});
+    await this.#open?.pump.caughtUp();
+  }
+
+  /** Where a GET with no Last-Event-ID starts: after what earlier ones were sent. */
+  async #firstUnheard(): Promise<Position> {
+    if (this.isLatest) return this.#position;
+    const { fields } = this.host;
+    if (!hasListener(fields)) return parseEventId(fields.heard?.split(' ')[1]) ?? START;
+    const page = await this.#log.read(Infinity).catch(() => undefined);
+    return page ? { stream: page.epoch, cursor: page.last } : START;
+  }
+
+  async #follow(visit: Visit, listener: string): Promise<void> {
+    const { res } = visit;
+    const { stream: name, cursor } = this.#position;
+    openEventStream(res);
+    res.write(openingOf({ name, primed: this.host.primed }, cursor));
+
+    let wake = () => {};
+    let unwatch = () => {};
+    const rewatch = () => {
+      unwatch();
+      unwatch = this.#log.watch(() => wake());
+      wake();
+    };
+    const view: Pick<Log, 'read' | 'watch'> = {
+      read: async (after) => (after === Infinity ? NO_NEWS : this.#read()),
+      watch(given) {
+        rewatch();
+        wake = given;
+        return () => unwatch();
+      },
+    };
+    const encode = (page: LogPage) => this.#encode(page as Unread);
+    const pump = new Pump(view as Log, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
+    this.#open = { visit, pump, rewatch };
+
+    await pump.done;
+    res.end();
+    if (this.#open?.pump !== pump) return;
+    this.#open = undefined;
+    const heard = `${listener} ${this.#position.stream}.${this.#position.cursor}`;
+    if (this.isLatest) void this.host.edit({ set: { heard } });
+    this.host.settle();
+  }
+
+  /**
+   * The log exists only while it has recent messages, and the response outlasts it. So the pump is
+   * shown one endless log, and the position in the real one is kept here.
+   */
+  async #read(): Promise<LogPage> {
+    const log = this.#log;
+    const { stream, cursor } = this.#position;
+    let page = await log.read(cursor);
+    if (page && page.epoch !== stream && cursor > 0) page = await log.read(0);
+    if (!page || log !== this.#log) return NO_NEWS;
+    const unread: Unread = { ...page, epoch: '', first: 0, state: 'open', stream: page.epoch };
+    return unread;
+  }
+
+  #encode(page: Unread): Buffer {
+    this.#position = { stream: page.stream, cursor: page.next };
+    return framesOf(page, page.stream);
   }
 }
+
+/** A page as the pump is shown it, with the epoch that it really has. */
+type Unread = LogPage & { stream: string };

@@ -1,144 +1,256 @@
-import { tokenOwner } from '../../registry/credentials.js';
+import { randomBytes } from 'node:crypto';
+import { Refusal } from '../../refusal.js';
+import type { Grant } from '../../registry/bearer.js';
+import { type Caller, tenantScopeOf } from '../../registry/caller.js';
+import { ANONYMOUS, tokenOwner } from '../../registry/credentials.js';
 import { principalOwner } from '../../store/owner.js';
-import { applyGrant, verify } from '../access/bearer.js';
-import { reportRefusal, type Visit } from '../access/visit.js';
+import type { McpSettings } from '../options.js';
 import {
+  type Answer,
   failure,
   isList,
+  isObject,
   notificationJson,
-  type Outcome,
   RpcCode,
   type RpcRequest,
   toolError,
   toolText,
-} from '../protocol/messages.js';
-import { Refusal, SESSION_NOT_FOUND } from '../protocol/refusals.js';
-import type { Services } from '../services.js';
-import { rebuild } from './allocate.js';
-import { sendToListener } from './get-stream.js';
-import { CONNECT, DISCONNECT, LISTS, tokenOf } from './pairing-tools.js';
-import { deferLevel } from './preferences.js';
+} from '../protocol.js';
+import { SESSION_NOT_FOUND } from '../refusals.js';
+import { authInfoOf, PROVISIONAL, reportRefusal, type Visit } from '../visit.js';
+import type { Edit, SessionFields } from './record.js';
+import { LEVELS, subscriptionField, subscriptionsOf } from './session-server.js';
 import type { Session } from './session.js';
+import type { SessionTable } from './table.js';
 
+const CONNECT = 'connect_session';
+const DISCONNECT = 'disconnect_session';
+/** The lists that pairing may change. */
+const LISTS = ['tools', 'prompts', 'resources'];
 const MAX_GUESSES = 5;
+const MAX_TOKEN_LENGTH = 16_384;
 const MUST_PAIR = `This session is not connected to an account. Ask the user for a token, and call ${CONNECT} with it.`;
+const UNKNOWN_LEVEL = failure(
+  RpcCode.invalidParams,
+  `"level" must be one of ${LEVELS.join(', ')}.`,
+);
 
-/** Whatever credentials the request brought, an unpaired session acts for nobody. */
-export function actAsProvisional(visit: Visit, { owner }: Session): void {
-  visit.caller = { ...visit.caller, principal: undefined, owner };
-  visit.authInfo = undefined;
-  visit.mustPair = true;
-}
+/** Lets a client with no bearer open a session, and hand over a token through a tool. */
+export class Pairing {
+  constructor(
+    private readonly settings: McpSettings,
+    private readonly table: SessionTable,
+  ) {}
 
-/** Settles whom a visit to a pairing session acts for. The bound token is checked each time. */
-export async function checkPairing(
-  services: Services,
-  session: Session,
-  visit: Visit,
-): Promise<Refusal | undefined> {
-  const { bond, fields } = session;
-  // A request that strayed to another instance has made the record provisional.
-  if (bond && fields.until !== undefined) void services.table.edit(session, { remove: ['until'] });
-  if (bond && !visit.mustPair) {
-    return visit.caller.owner === bond.owner ? undefined : SESSION_NOT_FOUND;
+  /** What a new session's record says of pairing. */
+  begin(visit: Visit): Pick<SessionFields, 'pairs' | 'until'> | undefined {
+    if (visit.access !== PROVISIONAL) return undefined;
+    actForNobody(visit, visit.caller.owner);
+    return { pairs: 1, until: this.#deadline() };
   }
-  if (bond) {
-    const grant = await verify(services.settings, bond.token, visit.req);
-    if (grant instanceof Refusal) return grant;
-    if (session.bond !== bond) return checkPairing(services, session, visit);
-    if (grant && grant.principal === bond.principal) {
-      visit.caller = { ...visit.caller, principal: bond.principal, owner: bond.owner };
-      applyGrant(visit, bond.token, grant);
+
+  /** A client that began with no bearer may have been given one since. */
+  async find(id: string, visit: Visit): Promise<Session | Refusal> {
+    const own = await this.table.find(id, visit);
+    if (own !== SESSION_NOT_FOUND || visit.access === PROVISIONAL) return own;
+    const before = this.settings.core.callers.callerOf(visit.req, 'pending');
+    return this.table.find(id, visit, { ...before, owner: ANONYMOUS });
+  }
+
+  /** Settles whom a visit to a pairing session acts for. The bound token is checked each time. */
+  async admit(session: Session, visit: Visit): Promise<Refusal | undefined> {
+    const { access, record } = session;
+    if (access.kind !== 'paired') {
+      if (record.fields.until === undefined)
+        await session.edit({ set: { until: this.#deadline() } });
+      return actForNobody(visit, record.owner);
+    }
+    // A request that strayed to another instance has made the record provisional.
+    if (record.fields.until !== undefined) void session.edit({ remove: ['until'] });
+    if (visit.access !== PROVISIONAL) {
+      if (!sameAccount(visit.caller, access.caller)) return SESSION_NOT_FOUND;
+      visit.access = access;
       return undefined;
     }
-    reportRefusal(services.settings, visit, 'token_revoked');
-    await unpair(services, session, visit);
-  } else if (session.fields.until === undefined) {
-    await becomeProvisional(services, session);
+
+    const grant = await this.settings.checkBearer!(access.token, visit.req);
+    if (grant instanceof Refusal && grant.status >= 500) return grant;
+    if (session.access !== access) return this.admit(session, visit);
+    if (!(grant instanceof Refusal)) {
+      const granted = this.#granted(visit, grant);
+      if (sameAccount(granted.caller, access.caller)) {
+        return void Object.assign(visit, granted, { access });
+      }
+    }
+    reportRefusal(this.settings, visit, 'token_revoked');
+    return this.#unpair(session, visit);
   }
-  actAsProvisional(visit, session);
-  return undefined;
+
+  /** Checks the bound token while only a stream uses it. */
+  async review(session: Session, listener: Visit): Promise<void> {
+    if (session.access.kind !== 'paired') return;
+    try {
+      await this.admit(session.enter(), { ...listener, access: PROVISIONAL });
+    } finally {
+      session.leave();
+    }
+  }
+
+  /** The router's own answer to a request. Undefined leaves it to the server. */
+  async answer(session: Session, visit: Visit, request: RpcRequest): Promise<Answer | undefined> {
+    if (!session.record.fields.pairs) return undefined;
+    const { method, params } = request;
+    const tool = method === 'tools/call' && params?.name;
+    if (tool === CONNECT) return this.#connect(session, visit, params?.arguments);
+    if (tool === DISCONNECT) {
+      if (session.access.kind === 'paired') await this.#unpair(session, { ...visit });
+      return toolText('Disconnected.');
+    }
+    if (visit.access !== PROVISIONAL || isList(method) || method === 'ping') return undefined;
+    // A client sets its log level as part of connecting. It is kept for the account's server.
+    if (method === 'logging/setLevel') {
+      const level = params?.level as string;
+      if (!LEVELS.includes(level)) return UNKNOWN_LEVEL;
+      await session.edit({ set: { level } });
+      return { result: {} };
+    }
+    reportRefusal(this.settings, visit, 'pairing_required');
+    return method === 'tools/call' ? toolError(MUST_PAIR) : failure(RpcCode.serverError, MUST_PAIR);
+  }
+
+  /** What the router adds to a server's answer. */
+  amend({ record }: Session, { method, params }: RpcRequest, answer: Answer): Answer {
+    if (!record.fields.pairs) return answer;
+    if (method === 'initialize' && answer.result) return withChangingLists(answer.result);
+    return method === 'tools/list' && !params?.cursor ? this.#withTools(answer) : answer;
+  }
+
+  async #connect(session: Session, visit: Visit, input: unknown): Promise<Answer> {
+    const { settings } = this;
+    const { record } = session;
+    const token = tokenOf(input);
+    if (!token) return toolError(`Call ${CONNECT} with the user's token, as { "token": "…" }.`);
+
+    // Counted before it is checked, so that guesses made at once cannot pass the limit together.
+    const counted = record.edit({ add: { guesses: 1 } });
+    const guessHere = record.fields.guesses!;
+    if (Math.max(guessHere, Number((await counted)?.guesses ?? 0)) > MAX_GUESSES) {
+      reportRefusal(settings, visit, 'too_many_guesses');
+      return toolError(
+        'Too many wrong tokens. The user must reconnect this MCP server to try again.',
+      );
+    }
+    const grant = await settings.checkBearer!(token, visit.req);
+    if (grant instanceof Refusal && grant.status < 500) {
+      reportRefusal(settings, visit, 'invalid_token');
+      return toolError('That token is not valid. Ask the user for a new one.');
+    }
+    await record.edit({ add: { guesses: -1 } });
+    if (grant instanceof Refusal) return toolError(grant.detail);
+
+    const { caller, authInfo } = this.#granted(visit, grant);
+    const before = session.access;
+    const stays = before.kind === 'paired' && sameAccount(before.caller, caller);
+    const secret = stays ? before.secret : randomBytes(12).toString('base64url');
+    const access = { kind: 'paired', token, caller, secret } as const;
+    const paired = { ...visit, caller, authInfo, access };
+    const server = await session.rebuild(paired, () => handOver(record.fields, caller));
+    if (server instanceof Refusal) {
+      reportRefusal(settings, paired, server.code);
+      return toolError(server.detail);
+    }
+    await session.edit({ remove: ['until'] });
+    announceLists(session);
+    return toolText('Connected. List the tools again to see what this account can use.');
+  }
+
+  async #unpair(session: Session, visit: Visit): Promise<undefined> {
+    session.closeServer('replaced');
+    actForNobody(visit, session.record.owner);
+    await session.edit({ set: { until: this.#deadline() } });
+    announceLists(session);
+    // With no record to come back from, the session lasts only while it has a server.
+    if (!this.settings.resurrects) await session.rebuild(visit);
+  }
+
+  /** The caller that the token alone makes, as harnessGuard would see it in a header. */
+  #granted({ req }: Visit, grant: Grant): Pick<Visit, 'caller' | 'authInfo'> {
+    const { principal, token } = grant;
+    const owner = principal === undefined ? tokenOwner(token) : principalOwner(principal);
+    const caller = { ...this.settings.core.callers.callerOf(req, grant), principal, owner };
+    return { caller, authInfo: authInfoOf(grant, caller) };
+  }
+
+  #deadline(): number {
+    return this.settings.core.now() + this.settings.unauthenticatedMaxLifetimeMs;
+  }
+
+  /** Adds the router's tools to the first page of a server's, which may have none until it pairs. */
+  #withTools(answer: Answer): Answer {
+    if (answer.error && answer.error.code !== RpcCode.methodNotFound) return answer;
+    const { pairing } = this.settings;
+    const listed = (answer.result?.tools ?? []) as { name: string }[];
+    const tools = [
+      {
+        name: CONNECT,
+        description:
+          typeof pairing === 'object'
+            ? pairing.description
+            : "Connects this session to the user's account. Ask the user for their token.",
+        inputSchema: {
+          type: 'object',
+          properties: { token: { type: 'string', description: 'The token that the user gave.' } },
+          required: ['token'],
+        },
+      },
+      {
+        name: DISCONNECT,
+        description: "Disconnects this session from the user's account, and forgets their token.",
+        inputSchema: { type: 'object', properties: {} },
+      },
+      ...listed.filter(({ name }) => name !== CONNECT && name !== DISCONNECT),
+    ];
+    return { result: { ...answer.result, tools } };
+  }
 }
 
-/** The router's own answer to a request on a pairing session. Undefined leaves it to the server. */
-export function answerPairing(
-  services: Services,
-  session: Session,
-  visit: Visit,
-  { method, params }: RpcRequest,
-): Outcome | Promise<Outcome> | undefined {
-  if (method === 'tools/call' && params?.name === CONNECT) {
-    return connect(services, session, visit, params.arguments);
-  }
-  if (method === 'tools/call' && params?.name === DISCONNECT) {
-    return disconnect(services, session, visit);
-  }
-  if (!visit.mustPair || isList(method) || method === 'ping') return undefined;
-  // A client sets its log level as part of connecting.
-  if (method === 'logging/setLevel') return deferLevel(services.table, session, params?.level);
-  reportRefusal(services.settings, visit, 'pairing_required');
-  return method === 'tools/call' ? toolError(MUST_PAIR) : failure(RpcCode.serverError, MUST_PAIR);
+/** Whatever credentials the request brought, an unpaired session acts for nobody. */
+function actForNobody(visit: Visit, owner: string): undefined {
+  visit.caller = { ...visit.caller, principal: undefined, owner };
+  visit.authInfo = undefined;
+  visit.access = PROVISIONAL;
 }
 
-async function connect(services: Services, session: Session, visit: Visit, input: unknown) {
-  const { settings, table } = services;
-  const token = tokenOf(input);
-  if (!token) return toolError(`Call ${CONNECT} with the user's token, as { "token": "…" }.`);
-
-  // Counted before it is checked, so that guesses made at once cannot pass the limit together.
-  const counted = table.records.edit(session, { add: { guesses: 1 } });
-  const guessHere = session.fields.guesses!;
-  if (Math.max(guessHere, Number((await counted)?.guesses ?? 0)) > MAX_GUESSES) {
-    reportRefusal(settings, visit, 'too_many_guesses');
-    return toolError(
-      'Too many wrong tokens. The user must reconnect this MCP server to try again.',
-    );
-  }
-  const grant = await verify(settings, token, visit.req);
-  if (grant === undefined) {
-    reportRefusal(settings, visit, 'invalid_token');
-    return toolError('That token is not valid. Ask the user for a new one.');
-  }
-  await table.records.edit(session, { add: { guesses: -1 } });
-  if (grant instanceof Refusal) return toolError(grant.message);
-
-  const { principal } = grant;
-  // The same owner as harnessGuard sees for a shared key in a header.
-  const owner = principal === undefined ? tokenOwner(token) : principalOwner(principal);
-  const paired = { ...visit, caller: { ...visit.caller, principal, owner } };
-  applyGrant(paired, token, grant);
-  const server = await rebuild(services, session, paired, { token, principal, owner });
-  if (server instanceof Refusal) {
-    reportRefusal(settings, paired, server.code);
-    return toolError(server.message);
-  }
-  await table.edit(session, { remove: ['until'] });
-  announceLists(services, session);
-  return toolText('Connected. List the tools again to see what this account can use.');
+function sameAccount(one: Caller, other: Caller): boolean {
+  return one.owner === other.owner && tenantScopeOf(one) === tenantScopeOf(other);
 }
 
-async function disconnect(services: Services, session: Session, visit: Visit) {
-  if (session.bond) await unpair(services, session, { ...visit });
-  return toolText('Disconnected.');
+/** One account's subscriptions never pass to the next that the session pairs with. */
+function handOver(fields: SessionFields, caller: Caller): Edit {
+  const scope = tenantScopeOf(caller);
+  const same = fields.pairedAs === caller.owner && (fields.pairedScope ?? scope) === scope;
+  const remove = same ? [] : subscriptionsOf(fields).map(subscriptionField);
+  return { set: { pairedAs: caller.owner, pairedScope: scope }, remove };
 }
 
-async function unpair(services: Services, session: Session, visit: Visit): Promise<void> {
-  const { settings, table } = services;
-  table.closeServer(session, 'replaced');
-  actAsProvisional(visit, session);
-  await becomeProvisional(services, session);
-  announceLists(services, session);
-  // With no record to come back from, the session lasts only while it has a server.
-  if (!settings.resurrects) await rebuild(services, session, visit, undefined);
-}
-
-function becomeProvisional({ settings, table }: Services, session: Session): Promise<void> {
-  const until = settings.core.now() + settings.unauthenticatedMaxLifetimeMs;
-  return table.edit(session, { set: { until } });
-}
-
-function announceLists(services: Services, session: Session): void {
+function announceLists({ streams }: Session): void {
   for (const list of LISTS) {
-    void sendToListener(services, session, notificationJson(`notifications/${list}/list_changed`));
+    void streams.get.send(notificationJson(`notifications/${list}/list_changed`));
   }
+}
+
+/** A client follows list changes only if the handshake said that there may be some. */
+function withChangingLists(result: Record<string, unknown>): Answer {
+  const capabilities: Record<string, unknown> = { tools: {}, ...(result.capabilities as object) };
+  for (const list of LISTS) {
+    capabilities[list] &&= { ...(capabilities[list] as object), listChanged: true };
+  }
+  return { result: { ...result, capabilities } };
+}
+
+/** People paste a token with the spaces round it, or with its scheme. */
+function tokenOf(input: unknown): string | undefined {
+  const token = isObject(input) ? input.token : undefined;
+  if (typeof token !== 'string' || token.length > MAX_TOKEN_LENGTH) return undefined;
+  return token.trim().replace(/^bearer\s+/i, '');
 }

@@ -1,117 +1,282 @@
-import type { Visit } from '../access/visit.js';
-import type { RpcNotification, RpcRequest, RpcResponse } from '../protocol/messages.js';
-import type { Refusal } from '../protocol/refusals.js';
-import { FIRST_PRIMED_VERSION } from '../protocol/versions.js';
-import type { LiveServer } from './live-server.js';
-import type { Recorded } from './record-store.js';
-import { type SessionFields, subscriptionsOf } from './record.js';
+import type { DecisionCode } from '../../codes.js';
+import { Refusal } from '../../refusal.js';
+import type { Caller } from '../../registry/caller.js';
+import type { McpSettings } from '../options.js';
+import type { Answer, Params, RpcNotification, RpcRequest, RpcResponse } from '../protocol.js';
+import { SERVER_FAILED, SESSION_CHANGED, SESSION_NOT_FOUND } from '../refusals.js';
+import type { Reuse } from '../reuse/reuse.js';
+import type { Builds, McpCloseReason } from '../server.js';
+import { Transport } from '../transport.js';
+import { type Access, chargeAllocation, DIRECT, PROVISIONAL, type Visit } from '../visit.js';
+import type { Edit, SessionRecord } from './record.js';
+import { SessionServer } from './session-server.js';
+import type { Slots } from './slots.js';
 import { SessionStreams } from './streams.js';
 
-/** The token that a session paired with. It lives in memory alone, and goes with the server. */
-export interface Bond {
-  token: string;
-  principal: string | undefined;
-  owner: string;
+/**
+ * ```
+ *          ┌───────── sleep ──────────┐
+ *          ▼                          │
+ *       asleep ──▶ starting ──────▶ live        any of them ──▶ ended
+ *                      ▲              │
+ *                      └── rebuild ───┘
+ * ```
+ */
+type State =
+  | { kind: 'asleep' | 'ended'; server?: undefined }
+  /** It has a slot, and its server is being built. */
+  | { kind: 'starting'; server: SessionServer }
+  | { kind: 'live'; server: SessionServer };
+
+/** Where a session gets its servers. */
+export interface SessionHost {
+  readonly settings: McpSettings;
+  readonly builds: Builds;
+  readonly reuse: Reuse | undefined;
+  readonly slots: Slots<Session>;
+  /** The session may no longer hold anything here. */
+  settle(session: Session): void;
 }
 
-/** A request on a session, and the server that it reached. */
-export interface Served {
-  session: Session;
-  visit: Visit;
-  server: LiveServer;
-}
+let uses = 0;
 
-/** A session while this instance holds anything of it: a server, a GET stream or a request. */
-export class Session implements Recorded {
-  saving = 0;
-  unsaved = false;
-  /** Set from when a slot is reserved. While `starting` is set too, it is not ready. */
-  server: LiveServer | undefined;
-  starting: Promise<LiveServer | Refusal> | undefined;
-  /** The request that opened its GET stream, while that is open. */
-  listener: Visit | undefined;
-  reviewedAt: number;
-  /** Whom its latest server was built for. */
-  principal: string | undefined;
+/** A session while this instance holds anything of it: a server, an open stream or a request. */
+export class Session {
+  readonly streams: SessionStreams;
+  #state: State = { kind: 'asleep' };
+  /** The latest rebuild, until it is over. Rebuilds take turns. */
+  #rebuilding: Promise<SessionServer | Refusal> | undefined;
   /** HTTP requests that are still being prepared. */
-  visits = 0;
+  #visits = 0;
   /** Requests that have yet to reach the server. A cancel takes its request out. */
-  readonly waiting: RpcRequest[] = [];
-  /** The other instances have been asked for its GET stream since it was last used. */
-  sought = false;
-  ended = false;
-  #bond: Bond | undefined;
-  #streams: SessionStreams | undefined;
+  readonly #waiting = new Set<RpcRequest>();
+  #usedAt = 0;
+  #useNumber = 0;
 
   constructor(
-    readonly id: string,
-    readonly owner: string,
-    public fields: SessionFields,
-    public usedAt: number,
+    private readonly host: SessionHost,
+    readonly record: SessionRecord,
+    /** Whom it last served. */
+    public caller: Caller,
   ) {
-    this.reviewedAt = usedAt;
+    this.streams = new SessionStreams(host.settings, this);
+    this.use();
   }
 
-  get bond(): Bond | undefined {
-    return this.#bond;
+  get server(): SessionServer | undefined {
+    return this.#state.server;
   }
 
-  get streams(): SessionStreams {
-    return (this.#streams ??= new SessionStreams(this.primed));
+  get ended(): boolean {
+    return this.#state.kind === 'ended';
   }
 
-  /** Most sessions never need a stream. */
-  get streamsIfAny(): SessionStreams | undefined {
-    return this.#streams;
-  }
-
-  get primed(): boolean {
-    return (this.fields.version ?? '') >= FIRST_PRIMED_VERSION;
-  }
-
-  get listening(): boolean {
-    return this.#streams?.listening ?? false;
-  }
-
-  get subscribed(): boolean {
-    return subscriptionsOf(this.fields).length > 0;
-  }
-
-  get provisional(): boolean {
-    return this.fields.pairs === 1 && this.bond === undefined;
+  /** A paired session's token lives with its server, and goes with it. */
+  get access(): Access {
+    return this.server?.access ?? (this.record.fields.pairs ? PROVISIONAL : DIRECT);
   }
 
   get callCount(): number {
-    return this.waiting.length + (this.server?.transport.callCount ?? 0);
+    return this.#waiting.size + (this.server?.transport.callCount ?? 0);
   }
 
   get busy(): boolean {
-    return this.visits > 0 || this.callCount > 0;
+    return this.#visits > 0 || this.callCount > 0;
   }
 
-  /** What was sent to one account cannot be replayed once the session no longer acts for it. */
-  bind(bond: Bond | undefined): void {
-    if (this.#bond && this.#bond.owner !== bond?.owner) this.#streams?.forget();
-    this.#bond = bond;
+  get usedAt(): number {
+    return this.#usedAt;
+  }
+
+  get useNumber(): number {
+    return this.#useNumber;
+  }
+
+  use(): void {
+    this.#usedAt = this.host.settings.core.now();
+    this.#useNumber = ++uses;
+  }
+
+  /** Keeps the session held, and from eviction, until `leave`. */
+  enter(): this {
+    this.#visits += 1;
+    return this;
+  }
+
+  leave(): void {
+    this.#visits -= 1;
+    this.settle();
+  }
+
+  settle(): void {
+    this.host.settle(this);
+  }
+
+  /** Stores an edit, and tells the instances that hold the session too. */
+  async edit(edit: Edit): Promise<void> {
+    const fields = await this.record.edit(edit);
+    if (fields) await this.streams.tell({ type: 'record', fields });
+  }
+
+  expect(request: RpcRequest): void {
+    this.#waiting.add(request);
   }
 
   /** Takes a request off the waiting list. False if a cancel got there first. */
-  proceed(request: RpcRequest | undefined): boolean {
-    const index = request ? this.waiting.indexOf(request) : -1;
-    if (index >= 0) this.waiting.splice(index, 1);
-    return index >= 0;
+  proceed(request: RpcRequest): boolean {
+    return this.#waiting.delete(request);
   }
 
   /** Takes an answer or a notification from the client. True if no other instance needs it. */
   receive(message: RpcNotification | RpcResponse): boolean {
-    const { server } = this;
+    const { kind, server } = this.#state;
     if (!('method' in message)) return server?.transport.answer(message) ?? false;
-    if (message.method === 'notifications/cancelled') {
-      const { requestId, reason } = message.params ?? {};
-      if (server?.transport.cancel(requestId, reason)) return true;
-      return this.proceed(this.waiting.find(({ id }) => id === requestId));
+    if (message.method !== 'notifications/cancelled') {
+      if (kind === 'live') server.notify(message);
+      return false;
     }
-    if (!this.starting) server?.notify(message);
-    return false;
+    const { requestId, reason } = message.params ?? {};
+    if (server?.transport.cancel(requestId, reason)) return true;
+    const waiting = [...this.#waiting].find(({ id }) => id === requestId);
+    return waiting !== undefined && this.proceed(waiting);
+  }
+
+  /** Passes on to a live server what another instance has changed in the record. */
+  catchUp(): void {
+    if (this.#state.kind === 'live') void this.#state.server.catchUp(this.record.fields);
+  }
+
+  /** The session's server, which is rebuilt once however many requests race for it. */
+  async serverFor(visit: Visit): Promise<SessionServer | Refusal> {
+    const { server } = this;
+    if (this.#rebuilding) return this.#rebuilding;
+    if (!server) return this.rebuild(visit);
+    const quiet = this.#visits === 1 && server.transport.callCount === 0;
+    return quiet && this.host.reuse?.outgrown(server.stamp!, visit) ? this.rebuild(visit) : server;
+  }
+
+  /**
+   * Builds a server for the visit from the record. Only with `handOver`, which edits the record for
+   * the new account, may the visit have another access than the session has.
+   */
+  rebuild(visit: Visit, handOver?: () => Edit): Promise<SessionServer | Refusal> {
+    const rebuilding = Promise.allSettled([this.#rebuilding])
+      .then(() => this.#rebuild(visit, handOver))
+      .finally(() => {
+        if (this.#rebuilding === rebuilding) this.#rebuilding = undefined;
+      });
+    return (this.#rebuilding = rebuilding);
+  }
+
+  /** Builds the first server, and resolves to its answer to the handshake. */
+  async open(visit: Visit, hello: Params): Promise<Answer | Refusal> {
+    const server = this.#seat(visit);
+    if (server instanceof Refusal) return server;
+    const answer = await this.#start(server, visit, hello, false);
+    if (this.server === server) this.#state = { kind: 'live', server };
+    return answer;
+  }
+
+  /** Closes the server. The next request rebuilds it, if the router does that. */
+  sleep(reason: McpCloseReason): void {
+    if (this.host.settings.resurrects) this.closeServer(reason);
+    else void this.end(reason);
+  }
+
+  closeServer(reason: McpCloseReason): void {
+    if (!this.ended) void this.#become({ kind: 'asleep' }, reason);
+  }
+
+  /** Drops all that this instance holds of the session, but not its record. */
+  async end(reason: McpCloseReason): Promise<void> {
+    if (this.ended) return;
+    await Promise.all([this.#become({ kind: 'ended' }, reason), this.streams.close(reason)]);
+  }
+
+  reportEviction(code: DecisionCode): void {
+    const { id: mcpSession, fields } = this.record;
+    const { principal, tenant } = this.caller;
+    const details = { part: 'mcp', action: 'evict', code, mcpSession } as const;
+    this.host.settings.core.decisions.report(details, {
+      principal,
+      tenant,
+      session: fields.session,
+    });
+  }
+
+  /** Every change of server passes through here. Resolves once the old one has closed. */
+  #become(state: State, reason: McpCloseReason): Promise<void> | undefined {
+    const { server } = this;
+    this.#state = state;
+    if (!state.server) this.host.slots.release(this);
+    this.streams.actFor(this.access);
+    const closing = server?.close(reason);
+    this.settle();
+    return closing;
+  }
+
+  /** Reserves a slot, evicting if the policy allows, and puts an unbuilt server in it. */
+  #seat(visit: Visit): SessionServer | Refusal {
+    const { slots, builds, reuse } = this.host;
+    if (this.ended) return SESSION_NOT_FOUND;
+    const eviction = slots.reserve(this, visit);
+    if (eviction instanceof Refusal) return eviction;
+    eviction?.victim.reportEviction(eviction.code);
+    eviction?.victim.sleep('evicted');
+
+    const transport = new Transport(this.record.id, {
+      send: (json) => this.streams.get.send(json),
+      listChanged: () => reuse?.listChanged(),
+      closed: () => this.server === server && this.sleep('closed'),
+    });
+    const server = new SessionServer(builds.add(), transport, visit.access, reuse?.stampOf(visit));
+    this.caller = visit.caller;
+    void this.#become({ kind: 'starting', server }, 'replaced');
+    return server;
+  }
+
+  async #start(server: SessionServer, visit: Visit, hello: Params, resurrected: boolean) {
+    try {
+      return await server.start(visit, hello, resurrected);
+    } catch (error) {
+      return this.#fail(server, visit, 'Building an MCP server threw', error);
+    }
+  }
+
+  #fail(server: SessionServer, { req }: Visit, what: string, error: unknown): Refusal {
+    this.host.settings.core.warnings.fault('server_failed', what, error, req);
+    if (this.server === server) this.sleep('failed');
+    return SERVER_FAILED;
+  }
+
+  async #rebuild(visit: Visit, handOver?: () => Edit): Promise<SessionServer | Refusal> {
+    const { settings } = this.host;
+    const expected = handOver ? this.access : visit.access;
+    // To replace a reusable server was the router's choice, so the caller does not pay for it.
+    const refusal = this.server && !handOver ? undefined : await chargeAllocation(settings, visit);
+    if (refusal || this.access !== expected) return refusal ?? SESSION_CHANGED;
+    const server = this.#seat(visit);
+    if (server instanceof Refusal) return server;
+    if (handOver) void this.edit(handOver());
+
+    const { hello, unbuilt } = this.record.fields;
+    const answer = await this.#start(server, visit, JSON.parse(hello) as Params, !unbuilt);
+    if (answer instanceof Refusal) return answer;
+    if (answer.result) {
+      server.notify();
+      await server.catchUp(this.record.fields, visit);
+      if (unbuilt) await this.edit({ remove: ['unbuilt'] });
+    }
+    if (this.server !== server) return this.ended ? SESSION_NOT_FOUND : SESSION_CHANGED;
+    if (answer.error) {
+      const what = 'A rebuilt MCP server refused its handshake';
+      return this.#fail(server, visit, what, answer.error.message);
+    }
+    this.#state = { kind: 'live', server };
+    if (unbuilt) return server;
+    const code = handOver ? 'paired' : 'resurrected';
+    const details = { part: 'mcp', action: 'rebuild', code, mcpSession: this.record.id } as const;
+    settings.core.decisions.report(details, visit.caller, visit.req);
+    return server;
   }
 }

@@ -1,118 +1,106 @@
+import type { Refusal } from '../../refusal.js';
+import type { Caller } from '../../registry/caller.js';
+import { Crowd } from '../crowd.js';
 import type { McpSettings } from '../options.js';
-import { Refusal, unavailable } from '../protocol/refusals.js';
-import { Recency } from '../recency.js';
+import { unavailable } from '../refusals.js';
+import type { Visit } from '../visit.js';
 
 export interface Occupant {
   readonly busy: boolean;
   readonly usedAt: number;
+  /** Orders uses that the clock cannot tell apart. */
+  readonly useNumber: number;
 }
 
-export type Standing =
-  { kind: 'provisional' | 'anonymous' } | { kind: 'principal' | 'paired'; principal: string };
-
-export type Reservation<Item> = { victim: Item | undefined; limit: Limit | undefined };
-
-type Limit = 'maxSessions' | 'maxSessionsPerIdentity' | 'maxUnauthenticatedSessions';
-
-export const LIMIT_CODES: Record<Limit, string> = {
+const LIMIT_CODES = {
   maxSessions: 'session_limit_reached',
   maxSessionsPerIdentity: 'identity_limit_reached',
   maxUnauthenticatedSessions: 'provisional_limit_reached',
-};
+} as const;
 
-const isFree = ({ busy }: Occupant) => !busy;
+type Limit = keyof typeof LIMIT_CODES;
+
+interface Seat<Item> extends Pick<Caller, 'principal' | 'address'> {
+  item: Item;
+  kind: Visit['access']['kind'];
+}
+
+/** The session that has given way, and the code of the limit that was reached. */
+type Eviction<Item> = { victim: Item; code: (typeof LIMIT_CODES)[Limit] };
 
 /** The policy of who may hold a server, and who gives way. It closes nothing itself. */
 export class Slots<Item extends Occupant> {
-  readonly #standings = new Map<Item, Standing>();
-  readonly #provisional = new Recency<Item>();
-  /** Provisional and anonymous sessions together. */
-  readonly #unprotected = new Recency<Item>();
-  /** Principals' sessions, bar the paired ones, which would lose their token. */
-  readonly #rebuildable = new Recency<Item>();
-  readonly #byPrincipal = new Map<string, Recency<Item>>();
+  readonly #seats = new Map<Item, Seat<Item>>();
 
   constructor(private readonly settings: McpSettings) {}
 
   get size(): number {
-    return this.#standings.size;
+    return this.#seats.size;
   }
 
-  /** Seats the item in place of the victim, if any. A refused item keeps the slot that it had. */
-  reserve(item: Item, standing: Standing): Reservation<Item> | Refusal {
-    const before = this.#standings.get(item);
-    this.release(item);
-    const limit = this.#limitReached(standing);
-    const victim = limit && this.#victim(standing, limit);
+  /** Seats the item, in another's place if need be. A refused item keeps the slot that it had. */
+  reserve(item: Item, { caller, access }: Visit): Eviction<Item> | Refusal | undefined {
+    const seat = { item, kind: access.kind, principal: caller.principal, address: caller.address };
+    const others = [...this.#seats.values()].filter((each) => each.item !== item);
+    const limit = this.#limitReached(seat, others);
+    const victim = limit && this.#victim(seat, others, limit);
     if (limit && !victim) {
-      if (before) this.#seat(item, before);
-      const message = `All ${this.settings[limit]} sessions allowed by ${limit} are in use.`;
-      return unavailable(LIMIT_CODES[limit], message);
+      const detail = `All ${this.settings[limit]} sessions allowed by ${limit} are in use.`;
+      return unavailable(LIMIT_CODES[limit], detail);
     }
     if (victim) this.release(victim);
-    this.#seat(item, standing);
-    return { victim, limit };
-  }
-
-  use(item: Item): void {
-    const standing = this.#standings.get(item);
-    if (standing) for (const queue of this.#queuesOf(standing)) queue.use(item);
+    this.#seats.set(item, seat);
+    return victim && { victim, code: LIMIT_CODES[limit] };
   }
 
   release(item: Item): void {
-    const standing = this.#standings.get(item);
-    if (!standing) return;
-    this.#standings.delete(item);
-    for (const queue of this.#queuesOf(standing)) queue.delete(item);
-    if ('principal' in standing && this.#ownOf(standing.principal).size === 0) {
-      this.#byPrincipal.delete(standing.principal);
-    }
+    this.#seats.delete(item);
   }
 
-  #limitReached(standing: Standing): Limit | undefined {
-    const { maxSessions, maxSessionsPerIdentity, maxUnauthenticatedSessions } = this.settings;
-    if (standing.kind === 'provisional' && this.#provisional.size >= maxUnauthenticatedSessions) {
-      return 'maxUnauthenticatedSessions';
-    }
-    const own = 'principal' in standing ? this.#byPrincipal.get(standing.principal) : undefined;
-    if (own && own.size >= maxSessionsPerIdentity) return 'maxSessionsPerIdentity';
-    return this.size >= maxSessions ? 'maxSessions' : undefined;
+  #limitReached({ kind, principal }: Seat<Item>, others: Seat<Item>[]): Limit | undefined {
+    const reached = (limit: Limit, counts: (seat: Seat<Item>) => boolean) =>
+      others.filter(counts).length >= this.settings[limit] ? limit : undefined;
+    return (
+      reached(
+        'maxUnauthenticatedSessions',
+        (each) => kind === 'provisional' && each.kind === kind,
+      ) ??
+      reached('maxSessionsPerIdentity', (each) => !!principal && each.principal === principal) ??
+      reached('maxSessions', () => true)
+    );
   }
 
-  #victim(standing: Standing, limit: Limit): Item | undefined {
+  #victim({ kind, principal }: Seat<Item>, others: Seat<Item>[], limit: Limit): Item | undefined {
     const { core, resurrects, evictAfterIdleMs } = this.settings;
-    if ('principal' in standing && limit === 'maxSessionsPerIdentity') {
-      return this.#ownOf(standing.principal).oldest(isFree);
+    if (limit === 'maxSessionsPerIdentity') {
+      return idlest(others.filter((each) => each.principal === principal));
     }
-    if (!resurrects) return undefined;
-    if (standing.kind === 'provisional') return this.#provisional.oldest(isFree);
-    const unprotected = this.#unprotected.oldest(isFree);
-    if (unprotected || standing.kind === 'anonymous') return unprotected;
-    const idlest = this.#rebuildable.oldest(isFree);
-    return idlest && core.now() - idlest.usedAt >= evictAfterIdleMs ? idlest : undefined;
+    const rebuildable = resurrects ? others : [];
+    if (kind === 'provisional') return idlest(rebuildable.filter((each) => each.kind === kind));
+    const anonymous = idlest(rebuildable.filter((each) => each.principal === undefined));
+    if (anonymous || principal === undefined) return anonymous;
+    // A paired session would lose its token.
+    const idle = idlest(rebuildable.filter((each) => each.kind === 'direct'));
+    if (idle && core.now() - idle.usedAt >= evictAfterIdleMs) return idle;
+    return this.#fromCrowd(others.filter((each) => each.principal === undefined));
   }
 
-  #seat(item: Item, standing: Standing): void {
-    this.#standings.set(item, standing);
-    this.use(item);
+  /** Callers with no principal must not lock users out by keeping most of the slots in use. */
+  #fromCrowd(seats: Seat<Item>[]): Item | undefined {
+    const { maxSessions, maxSessionsPerIdentity } = this.settings;
+    if (seats.length <= Math.max(maxSessions / 2, maxSessionsPerIdentity)) return undefined;
+    const crowd = new Crowd<Item>();
+    seats.sort(({ item: a }, { item: b }) => +a.busy - +b.busy || a.useNumber - b.useNumber);
+    for (const { item, address } of seats) crowd.add(item, address);
+    return crowd.evict();
   }
+}
 
-  #queuesOf(standing: Standing): Recency<Item>[] {
-    switch (standing.kind) {
-      case 'provisional':
-        return [this.#provisional, this.#unprotected];
-      case 'anonymous':
-        return [this.#unprotected];
-      case 'principal':
-        return [this.#ownOf(standing.principal), this.#rebuildable];
-      case 'paired':
-        return [this.#ownOf(standing.principal)];
-    }
+/** The least recently used that has nothing running. */
+function idlest<Item extends Occupant>(seats: Seat<Item>[]): Item | undefined {
+  let found: Item | undefined;
+  for (const { item } of seats) {
+    if ((!found || item.useNumber < found.useNumber) && !item.busy) found = item;
   }
-
-  #ownOf(principal: string): Recency<Item> {
-    let own = this.#byPrincipal.get(principal);
-    if (!own) this.#byPrincipal.set(principal, (own = new Recency()));
-    return own;
-  }
+  return found;
 }

@@ -1,140 +1,136 @@
-import type { ServerResponse } from 'node:http';
-import { EventLog, parseEventId } from '../../http/event-log.js';
-import { DEFAULT_KEEP_ALIVE_MS } from '../../http/viewer.js';
-import { CALL_LOG_LIMITS, type ReplyStreams } from '../protocol/reply.js';
+import type { Fields, Log, LogTerms } from '../../store/contract.js';
+import { Channel } from '../instances.js';
+import type { McpSettings } from '../options.js';
+import { FIRST_PRIMED_VERSION, type RpcNotification, type RpcResponse } from '../protocol.js';
+import type { McpCloseReason } from '../server.js';
+import type { Access } from '../visit.js';
+import { CallStreams } from './call-streams.js';
+import { GetStream } from './get-stream.js';
+import type { Edit, SessionFields } from './record.js';
+import type { Session } from './session.js';
 
-const GET_LOG_LIMITS = { maxBytes: 2 ** 20, keepAliveMs: DEFAULT_KEEP_ALIVE_MS };
-const ASLEEP_LOG_BYTES = 16 * 1024;
-const MAX_BACKLOG_CHARACTERS = 256 * 1024;
-const MAX_FINISHED_LOGS = 256;
-const MAX_FINISHED_BYTES = 4 * 2 ** 20;
-const RECONNECT_MS = 1000;
-const CALL_PREFIX = 'call.';
+/** What the instances that hold one session tell each other. */
+type SessionNews =
+  | { type: 'deleted' }
+  | { type: 'record'; fields: Fields }
+  /** From the client, for a server that another instance may hold. */
+  | { type: 'inbound'; message: RpcNotification | RpcResponse }
+  /** The client has resumed this call's stream, so its earlier connection is dead. */
+  | { type: 'resumed'; name: string }
+  /** A subscriber's GET stream is still open. */
+  | { type: 'listening' };
 
-/** Its ids are marked, so that no instance takes a call's lost stream for the GET stream. */
-class CallLog extends EventLog {
-  override eventId(sequence: number): string {
-    return CALL_PREFIX + super.eventId(sequence);
-  }
-}
+/** All that flows between a session and elsewhere: its client's streams, and its own channel. */
+export class SessionStreams {
+  readonly #channel: Channel<SessionNews> | undefined;
+  /** Part of each log's key. It is never stored, so an account's logs go out of reach with it. */
+  #secret = '';
+  /** Most sessions never need these. */
+  #get: GetStream | undefined;
+  #calls: CallStreams | undefined;
 
-export function isCallEventId(eventId: string | undefined): eventId is string {
-  return eventId?.startsWith(CALL_PREFIX) ?? false;
-}
-
-/** One session's event streams: its GET stream, and one for each call that needed it. */
-export class SessionStreams implements ReplyStreams {
-  readonly #running = new Map<string, EventLog>();
-  readonly #finished = new Map<string, EventLog>();
-  #finishedBytes = 0;
-  #standalone: EventLog | undefined;
-  /** The GET stream's events up to this one are never replayed. */
-  #forgotten = 0;
-  /** Messages for the GET stream that came while none was open here. */
-  #backlog: string[] = [];
-  #backlogCharacters = 0;
-
-  /** `primed`: the client understands an event with an id and no data. */
-  constructor(readonly primed: boolean) {}
-
-  get listening(): boolean {
-    return (this.#standalone?.viewerCount ?? 0) > 0;
+  constructor(
+    private readonly settings: McpSettings,
+    private readonly session: Session,
+  ) {
+    // With no record, no other instance can hold the session.
+    if (settings.resurrects) this.#channel = new Channel(settings.core, `mcp:${session.record.id}`);
   }
 
-  /** The latest GET stream was opened here, though it may have dropped since. */
-  get hasListened(): boolean {
-    return this.#standalone !== undefined;
+  get get(): GetStream {
+    return (this.#get ??= new GetStream(this));
   }
 
-  open(res: ServerResponse): EventLog {
-    const log = new CallLog(CALL_LOG_LIMITS);
-    this.#running.set(log.id, log);
-    this.#attach(log, res, 0);
-    return log;
+  get getIfAny(): GetStream | undefined {
+    return this.#get;
   }
 
-  ended(log: EventLog): void {
-    if (!this.#running.delete(log.id)) return;
-    this.#finished.set(log.id, log);
-    this.#finishedBytes += log.bytes;
-    for (const oldest of this.#finished.values()) {
-      const fits =
-        this.#finished.size <= MAX_FINISHED_LOGS && this.#finishedBytes <= MAX_FINISHED_BYTES;
-      if (fits || oldest === log) return;
-      this.#finished.delete(oldest.id);
-      this.#finishedBytes -= oldest.bytes;
+  get calls(): CallStreams {
+    return (this.#calls ??= new CallStreams(this, this.settings.core.now));
+  }
+
+  /** A GET is open here, whether for the session's own stream or to resume a call's. */
+  get open(): boolean {
+    return this.#get?.visit !== undefined || this.#calls?.reading === true;
+  }
+
+  get fields(): SessionFields {
+    return this.session.record.fields;
+  }
+
+  get primed(): boolean {
+    return (this.fields.version ?? '') >= FIRST_PRIMED_VERSION;
+  }
+
+  logAt(name: string): Log {
+    const { store, now } = this.settings.core;
+    const { owner, id } = this.session.record;
+    return store.logs.at(owner, `mcp:${id}:${this.#secret}:${name}`, now);
+  }
+
+  termsOf(terms: LogTerms): LogTerms {
+    return { ...terms, session: this.fields.session, tenant: this.fields.tenant };
+  }
+
+  edit(edit: Edit): Promise<void> {
+    return this.session.edit(edit);
+  }
+
+  settle(): void {
+    this.session.settle();
+  }
+
+  actFor(access: Access): void {
+    const secret = access.kind === 'paired' ? access.secret : '';
+    if (secret === this.#secret) return;
+    this.#secret = secret;
+    this.#get?.discard();
+  }
+
+  /** Starts to hear the other instances, and settles once it does. */
+  subscribe(): Promise<void> | undefined {
+    return this.session.ended ? undefined : this.#channel?.listen((news) => this.#hear(news));
+  }
+
+  unsubscribe(): void {
+    this.#channel?.close();
+  }
+
+  /** Resolves to false if the store did not answer. */
+  async tell(news: SessionNews): Promise<boolean> {
+    return (await this.#channel?.tell(news)) ?? true;
+  }
+
+  sweep(): void {
+    this.#get?.hangUpIfReplaced();
+    this.#calls?.dropDelivered();
+  }
+
+  async hangUp(): Promise<void> {
+    await Promise.all([this.#get?.hangUp(), this.#calls?.close()]);
+  }
+
+  async close(reason: McpCloseReason): Promise<void> {
+    await this.hangUp();
+    // After a shutdown, the client resumes on another instance.
+    if (reason !== 'shutdown') this.#get?.discard();
+  }
+
+  #hear(news: SessionNews): void {
+    const { session } = this;
+    switch (news.type) {
+      case 'deleted':
+        return void session.end('deleted');
+      case 'record':
+        session.record.adopt(news.fields);
+        this.#get?.hangUpIfReplaced();
+        return session.catchUp();
+      case 'inbound':
+        return void session.receive(news.message);
+      case 'resumed':
+        return this.#calls?.hangUp(news.name);
+      case 'listening':
+        return session.use();
     }
-  }
-
-  /** Picks up a call's stream after the given event. False if that stream is not held. */
-  resume(res: ServerResponse, eventId: string): boolean {
-    const { logId = '', sequence = 0 } = parseEventId(eventId.slice(CALL_PREFIX.length)) ?? {};
-    const log = this.#running.get(logId) ?? this.#finished.get(logId);
-    if (!log || sequence > log.last) return false;
-    // Any other answer would have the client reconnect for ever.
-    if (log.ended && sequence === log.last) res.writeHead(204).end();
-    else this.#attach(log, res, sequence);
-    return true;
-  }
-
-  /** Opens the GET stream, in place of any other. */
-  listen(res: ServerResponse, eventId: string | undefined): void {
-    const log = (this.#standalone ??= new EventLog(GET_LOG_LIMITS));
-    const position = parseEventId(eventId);
-    const after = position?.logId === log.id ? Math.min(position.sequence, log.last) : log.last;
-    this.#attach(log, res, Math.max(after, this.#forgotten));
-    for (const json of this.takeBacklog()) log.append('message', json);
-  }
-
-  /** Resolves once the client has kept up. Undefined if the message has to wait for a stream. */
-  send(json: string): Promise<void> | undefined {
-    if (this.listening) {
-      this.#standalone!.append('message', json);
-      return this.#standalone!.drained();
-    }
-    this.#backlog.push(json);
-    this.#backlogCharacters += json.length;
-    while (this.#backlogCharacters > MAX_BACKLOG_CHARACTERS && this.#backlog.length > 1) {
-      this.#backlogCharacters -= this.#backlog.shift()!.length;
-    }
-    return undefined;
-  }
-
-  takeBacklog(): string[] {
-    this.#backlogCharacters = 0;
-    return this.#backlog.splice(0);
-  }
-
-  /** Hangs up the GET stream. The client may resume it. */
-  pause(): void {
-    this.#standalone?.disconnect();
-  }
-
-  stopListening(): void {
-    this.pause();
-    this.#standalone = undefined;
-    this.#forgotten = 0;
-  }
-
-  /** Keeps only the GET stream's tail. A client that is reading a call's last events gets them. */
-  shrink(): void {
-    this.#standalone?.trim(ASLEEP_LOG_BYTES);
-    this.#running.clear();
-    this.#finished.clear();
-    this.#finishedBytes = 0;
-  }
-
-  /** Puts all that has been sent, or is waiting, out of reach. An open GET stream stays open. */
-  forget(): void {
-    this.shrink();
-    this.takeBacklog();
-    this.#forgotten = this.#standalone?.last ?? 0;
-  }
-
-  #attach(log: EventLog, res: ServerResponse, after: number): void {
-    log.disconnect();
-    const priming = `id: ${log.eventId(after)}\nretry: ${RECONNECT_MS}\ndata: \n\n`;
-    // A comment, since some proxies hold back the headers until the body begins.
-    log.attach(res, after, this.primed ? priming : ': open\n\n');
   }
 }

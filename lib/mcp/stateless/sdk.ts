@@ -1,12 +1,25 @@
+import type { ServerResponse } from 'node:http';
 import type * as Sdk from '@modelcontextprotocol/server' with { 'resolution-mode': 'require' };
-import type { AuthInfo } from '../access/visit.js';
-import type { Change } from '../relay.js';
-import type { ConnectableServer } from '../server/factory.js';
+import { sendJson } from '../../http/respond.js';
+import type { Notice } from '../instances.js';
+import { failure, type RequestId, responseJson, RpcCode } from '../protocol.js';
+import type { Reply } from '../reply.js';
+import type { Build, ConnectableServer } from '../server.js';
+import type { AuthInfo } from '../visit.js';
 
 type SdkCopy = Pick<typeof Sdk, 'createMcpHandler' | 'McpServer' | 'Server'>;
 
-/** Serves one request with one server, after all the checks of the stateless era. */
-export type SdkFetch = (request: Request, body: unknown, auth?: AuthInfo) => Promise<Response>;
+/** A v2 server that was built for a stateless request. */
+export interface StatelessServer {
+  build: Build;
+  server: ConnectableServer;
+  /** Serves one request with it, after all the checks of the stateless era. */
+  fetch: (request: Request, body: unknown, auth?: AuthInfo) => Promise<Response>;
+  /** The SDK checks `Mcp-Param-*` headers for an `McpServer`, and not for a bare `Server`. */
+  checksParams: boolean;
+}
+
+const DATA = 'data: ';
 
 /** The SDK's two builds are two copies, and each can serve only the servers of its own classes. */
 const LOADERS: (() => Promise<unknown>)[] = [
@@ -20,22 +33,23 @@ export class SdkHandlers {
   readonly #servers = new WeakMap<Request, ConnectableServer>();
 
   /** Undefined if the server comes from no copy of the SDK that this package can load. */
-  async fetchFor(server: ConnectableServer): Promise<SdkFetch | undefined> {
+  async bind(build: Build, server: ConnectableServer): Promise<StatelessServer | undefined> {
     const copy =
       [...this.#handlers.keys()].find((sdk) => owns(sdk, server)) ?? (await load(server));
     if (!copy) return undefined;
     const handler = this.#handlerOf(copy);
-    return (request, parsedBody, authInfo) => {
+    const fetch: StatelessServer['fetch'] = (request, parsedBody, authInfo) => {
       this.#servers.set(request, server);
       return handler.fetch(request, { parsedBody, authInfo });
     };
+    return { build, server, fetch, checksParams: server instanceof copy.McpServer };
   }
 
   /** Tells the `subscriptions/listen` streams. */
-  announce(change: Change): void {
+  announce(notice: Notice): void {
     for (const { notify } of this.#handlers.values()) {
-      if (change.kind === 'resource') notify.resourceUpdated(change.uri);
-      else notify[`${change.kind}Changed`]();
+      if (notice.kind === 'resource') notify.resourceUpdated(notice.uri);
+      else notify[`${notice.kind}Changed`]();
     }
   }
 
@@ -74,4 +88,44 @@ async function load(server: ConnectableServer): Promise<SdkCopy | undefined> {
 
 function owns({ McpServer, Server }: SdkCopy, server: ConnectableServer): boolean {
   return server instanceof McpServer || server instanceof Server;
+}
+
+/** Writes the SDK's web Response to the client, through a reply that may be streaming already. */
+export async function forward(
+  response: Response,
+  reply: Reply,
+  res: ServerResponse,
+  id: RequestId | undefined,
+): Promise<void> {
+  if (response.headers.get('content-type')?.startsWith('text/event-stream')) {
+    return forwardEvents(response.body!, reply);
+  }
+  const json = await response.text();
+  if (response.status === 200) return reply.answer(json);
+  if (res.headersSent) {
+    const refused = failure(RpcCode.serverError, `Refused with status ${response.status}: ${json}`);
+    return reply.answer(json.includes('"jsonrpc"') ? json : responseJson(id ?? 0, refused));
+  }
+  const challenge = response.headers.get('www-authenticate');
+  if (challenge) res.setHeader('WWW-Authenticate', challenge);
+  sendJson(res, response.status, json);
+  reply.answer(undefined);
+}
+
+async function forwardEvents(body: ReadableStream<Uint8Array>, reply: Reply): Promise<void> {
+  const decoder = new TextDecoder();
+  let unfinished = '';
+  /** A client that takes no stream gets the last message, which is the answer. */
+  let unsent: string | undefined;
+  for await (const chunk of body) {
+    const lines = (unfinished + decoder.decode(chunk, { stream: true })).split('\n');
+    unfinished = lines.pop()!;
+    for (const line of lines.filter((each) => each.startsWith(DATA))) {
+      const json = line.slice(DATA.length);
+      const sending = reply.relate(json);
+      unsent = sending ? undefined : json;
+      await sending;
+    }
+  }
+  reply.answer(unsent);
 }

@@ -1,36 +1,42 @@
 import { randomBytes } from 'node:crypto';
-import { andThen, type Awaitable } from '../../awaitable.js';
-import { insufficientScope, type ScopeResolver } from '../access/scope-challenge.js';
-import type { AuthInfo } from '../access/visit.js';
+import type { Awaitable } from '../awaitable.js';
+import type { Refusal } from '../refusal.js';
+import type { Extra } from './call-context.js';
 import {
+  type Answer,
   failure,
   isListChange,
   type Message,
-  type Outcome,
   type Params,
   type RequestId,
   RpcCode,
   type RpcNotification,
   type RpcRequest,
   type RpcResponse,
-} from '../protocol/messages.js';
-import type { Refusal } from '../protocol/refusals.js';
-import type { Extra } from './request-info.js';
+} from './protocol.js';
+import { insufficientScope, type ScopeChallenge } from './refusals.js';
+import type { AuthInfo } from './visit.js';
 
 const CANCELLED = 'notifications/cancelled';
 const CLOSED = failure(RpcCode.serverError, 'The server closed before it answered.');
 
 /** A request that the server is working on. */
-export interface Call {
+export interface RunningCall {
   /** The client's own id. A request that the router makes itself has none. */
   id?: RequestId;
   /** Sends a message on the call's own stream. Undefined if it can have none. */
   relate?(json: string): Promise<void> | undefined;
-  /** Called once. A cancelled call has no outcome. */
-  settle(outcome: Outcome | undefined): void;
+  /** Called once. A cancelled call has no answer. */
+  settle(answer: Answer | undefined): void;
 }
 
-export interface TransportOwner {
+/** The v2 SDK hands one to its transport, and leaves the enforcing to it. */
+type ScopeResolver = (context: {
+  request: RpcRequest;
+  authInfo: AuthInfo | undefined;
+}) => Awaitable<ScopeChallenge | undefined>;
+
+export interface TransportEvents {
   /** Takes a message that belongs to no call's stream. */
   send(json: string): Awaitable<void>;
   listChanged(): void;
@@ -44,7 +50,7 @@ export interface TransportOwner {
 export class Transport {
   onmessage?: (message: Message, extra?: Extra) => void;
   onclose?: () => void;
-  readonly #calls = new Map<RequestId, Call>();
+  readonly #calls = new Map<RequestId, RunningCall>();
   /** Marks the server's requests, so that an answer can reach no other server. */
   readonly #prefix = `${randomBytes(6).toString('base64url')}:`;
   #resolveScopes: ScopeResolver | undefined;
@@ -54,7 +60,7 @@ export class Transport {
 
   constructor(
     readonly sessionId: string | undefined,
-    private readonly owner: TransportOwner,
+    private readonly events: TransportEvents,
   ) {}
 
   get callCount(): number {
@@ -70,32 +76,34 @@ export class Transport {
   async send(message: Message, options?: { relatedRequestId?: RequestId }): Promise<void> {
     if (this.#closed) return;
     if (!('method' in message)) return this.#take(message.id)?.settle(message);
-    if (isListChange(message)) this.owner.listChanged();
+    if (isListChange(message)) this.events.listChanged();
 
     const relatedId = options?.relatedRequestId;
     const call = relatedId === undefined ? undefined : this.#calls.get(relatedId);
     // The client has forgotten a finished call's progress token.
     if (relatedId !== undefined && !call && message.method === 'notifications/progress') return;
     const json = JSON.stringify(this.#outbound(message));
-    await (call?.relate?.(json) ?? this.owner.send(json));
+    await (call?.relate?.(json) ?? this.events.send(json));
   }
 
   async close(): Promise<void> {
     if (this.#closed) return;
     this.#closed = true;
-    this.owner.closed();
+    this.events.closed();
     for (const id of this.#calls.keys()) this.#take(id)?.settle(CLOSED);
     this.onclose?.();
   }
 
-  checkScopes(request: RpcRequest, authInfo: AuthInfo | undefined): Awaitable<Refusal | undefined> {
-    return andThen(
-      this.#resolveScopes?.({ request, authInfo }),
-      (challenge) => challenge && insufficientScope(challenge, authInfo),
-    );
+  async checkScopes(request: RpcRequest, authInfo?: AuthInfo): Promise<Refusal | undefined> {
+    const challenge = await this.#resolveScopes?.({ request, authInfo });
+    return challenge && insufficientScope(challenge, authInfo);
   }
 
-  call({ method, params }: Omit<RpcNotification, 'jsonrpc'>, extra: Extra, call: Call): void {
+  call(
+    { method, params }: Omit<RpcNotification, 'jsonrpc'>,
+    extra: Extra,
+    call: RunningCall,
+  ): void {
     if (this.#closed) return call.settle(CLOSED);
     const id = ++this.#lastId;
     this.#calls.set(id, call);
@@ -104,9 +112,9 @@ export class Transport {
   }
 
   /** Makes a request in the client's name. */
-  ask(method: string, params: Params, extra: Extra): Promise<Outcome> {
+  ask(method: string, params: Params, extra: Extra): Promise<Answer> {
     return new Promise((resolve) => {
-      this.call({ method, params }, extra, { settle: (outcome) => resolve(outcome!) });
+      this.call({ method, params }, extra, { settle: (answer) => resolve(answer!) });
     });
   }
 
@@ -142,7 +150,7 @@ export class Transport {
     return { ...message, params: { ...message.params, requestId } };
   }
 
-  #take(id: RequestId): Call | undefined {
+  #take(id: RequestId): RunningCall | undefined {
     const call = this.#calls.get(id);
     this.#calls.delete(id);
     return call;

@@ -1,0 +1,132 @@
+import { LRUCache } from 'lru-cache';
+import { scopeOf } from '../../registry/caller.js';
+import { credentialsOf } from '../../registry/credentials.js';
+import { digestOf } from '../../registry/identity.js';
+import type { McpSettings } from '../options.js';
+import { type Answer, isList, jsonOf, type RpcRequest } from '../protocol.js';
+import type { SessionFields } from '../session/record.js';
+import type { Visit } from '../visit.js';
+import { ServerPool } from './pool.js';
+
+const MAX_CHARACTERS = 16 * 2 ** 20;
+const MAX_ANSWERS = 10_000;
+
+/** What a reusable server was built for, and when. */
+export interface Stamp {
+  /** A hash of all that it may depend on. Nothing is shared between two keys. */
+  key: string;
+  /** How many list changes there had been. What it says after a later one is not kept. */
+  generation: number;
+}
+
+interface SessionView {
+  record: { fields: SessionFields };
+  server: { stamp: Stamp | undefined } | undefined;
+}
+
+/** All that `reusable` adds: a cache of handshakes and lists, and a pool of stateless servers. */
+export class Reuse {
+  readonly pool: ServerPool;
+  /** The JSON of each result, ready to send. */
+  readonly #answers: LRUCache<string, string>;
+  #generation = 0;
+  /** The generation at which the app last announced a change. */
+  #announced = 0;
+
+  constructor(
+    settings: McpSettings,
+    private readonly tellOtherInstances: () => void,
+  ) {
+    this.#answers = new LRUCache({
+      max: MAX_ANSWERS,
+      maxSize: MAX_CHARACTERS,
+      sizeCalculation: (json, key) => json.length + key.length,
+      ttl: settings.idleTtlMs,
+      ttlResolution: 0,
+      perf: { now: settings.core.now },
+    });
+    this.pool = new ServerPool(settings, this);
+  }
+
+  stampOf(visit: Visit): Stamp {
+    return { key: keyOf(visit), generation: this.#generation };
+  }
+
+  isCurrent({ generation }: Stamp): boolean {
+    return generation === this.#generation;
+  }
+
+  /** Whether a session's server is from before the app's lists changed, or for other credentials. */
+  outgrown({ key, generation }: Stamp, visit: Visit): boolean {
+    return generation < this.#announced || key !== keyOf(visit);
+  }
+
+  /** `client` tells apart the clients that may be answered differently. */
+  answer({ key }: Stamp, client: string, request: RpcRequest): string | undefined {
+    return isCacheable(request) ? this.#answers.get(request.method + key + client) : undefined;
+  }
+
+  keep(stamp: Stamp, client: string, request: RpcRequest, { result }: Answer): void {
+    const json = isCacheable(request) && this.isCurrent(stamp) && jsonOf(result);
+    if (json) this.#answers.set(request.method + stamp.key + client, json);
+  }
+
+  answerInSession(session: SessionView, visit: Visit, request: RpcRequest): string | undefined {
+    if (request.method === 'ping') return '{}';
+    // A server from before a list change may be the one that changed.
+    const stamp = session.server?.stamp;
+    if (!isCacheable(request) || (stamp && !this.isCurrent(stamp))) return undefined;
+    return this.answer(this.stampOf(visit), clientOf(session), request);
+  }
+
+  /** A busy session's server also serves a request with other credentials than its own. */
+  mayKeep({ key }: Stamp, visit: Visit, request: RpcRequest): boolean {
+    return isCacheable(request) && key === keyOf(visit);
+  }
+
+  keepFromSession(session: SessionView, stamp: Stamp, request: RpcRequest, answer: Answer): void {
+    this.keep(stamp, clientOf(session), request, answer);
+  }
+
+  /** A server has said that one of its lists changed. */
+  listChanged(): void {
+    this.forget('replaced');
+    this.tellOtherInstances();
+  }
+
+  /** The app has said so, which makes every server out of date. */
+  announce(): void {
+    this.forget('replaced');
+    this.#announced = this.#generation;
+  }
+
+  forget(reason: 'replaced' | 'shutdown'): void {
+    this.#generation += 1;
+    this.#answers.clear();
+    this.pool.discardUpTo(Infinity, reason);
+  }
+}
+
+/**
+ * A factory may read its rights from claims of any shape, so the credentials themselves are in the
+ * key. So are the claims, since a gateway or a database can change them under one credential.
+ */
+function keyOf({ req, mount, caller, authInfo, access }: Visit): string {
+  const credentials = credentialsOf(req);
+  const who = [caller.owner, scopeOf(caller), credentials.owner, credentials.cookies, access.kind];
+  // Some verifiers work the expiry out afresh for each request.
+  const claims = jsonOf(authInfo && { ...authInfo, expiresAt: undefined }) ?? authInfo?.token;
+  const user = jsonOf((req as { user?: unknown }).user);
+  return digestOf(`${JSON.stringify([mount, who])}\n${claims}\n${user}`);
+}
+
+function clientOf({ record: { fields } }: SessionView): string {
+  return `${fields.pairs ?? 0}${fields.hello}`;
+}
+
+/** A handshake, or the first page of a list. Any parameter of a list might change the answer. */
+function isCacheable({ method, params = {} }: RpcRequest): boolean {
+  if (method === 'initialize') return true;
+  if (!isList(method) && method !== 'server/discover') return false;
+  return Object.keys(params).every((name) => name === '_meta');
+}

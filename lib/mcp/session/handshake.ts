@@ -1,0 +1,131 @@
+import { z } from 'zod';
+import { Refusal, storeUnavailable } from '../../refusal.js';
+import { tenantScopeOf } from '../../registry/caller.js';
+import {
+  invalidMessage,
+  jsonOf,
+  type Params,
+  responseJson,
+  resultJson,
+  type RpcRequest,
+} from '../protocol.js';
+import { SESSION_NOT_FOUND, SHUTTING_DOWN } from '../refusals.js';
+import { Reply } from '../reply.js';
+import { chargeAllocation, type Visit } from '../visit.js';
+import type { Pairing } from './pairing.js';
+import type { Session } from './session.js';
+import type { SessionTable } from './table.js';
+
+/** The harnesses send about 400. */
+const MAX_HELLO_BYTES = 4096;
+
+const HELLO_TOO_LARGE = new Refusal(
+  'handshake_too_large',
+  `The capabilities and client name in initialize are larger than ${MAX_HELLO_BYTES} bytes.`,
+);
+
+const helloSchema = z.object({
+  protocolVersion: z.string(),
+  capabilities: z.looseObject({}),
+  clientInfo: z.looseObject({ name: z.string(), version: z.string() }),
+});
+
+/** Opens a new session, whatever stale id the request carries. */
+export async function initialize(
+  table: SessionTable,
+  pairing: Pairing | undefined,
+  visit: Visit,
+  request: RpcRequest,
+): Promise<Refusal | undefined> {
+  const hello = (await chargeAllocation(table.settings, visit)) ?? helloOf(request.params);
+  if (hello instanceof Refusal) return hello;
+  if (table.builds.stopped) return SHUTTING_DOWN;
+
+  const { mount, caller, res } = visit;
+  const record = table.records.draft(visit, {
+    mount,
+    scope: tenantScopeOf(caller),
+    hello,
+    ...(caller.session !== undefined && { session: caller.session }),
+    ...(caller.tenant !== undefined && { tenant: caller.tenant }),
+    ...pairing?.begin(visit),
+  });
+  const session = table.enter(record, visit.caller);
+  try {
+    const json =
+      (await answerFromCache(table, session, visit, request)) ??
+      (await answerFromServer(table, pairing, session, visit, request));
+    if (json instanceof Refusal) {
+      void session.end('failed');
+      return json;
+    }
+    if (!session.ended) res.setHeader('Mcp-Session-Id', record.id);
+    new Reply(res).answer(json);
+    return undefined;
+  } finally {
+    session.use();
+    session.leave();
+  }
+}
+
+/** A session that starts this way is only a record, until a call needs a server. */
+async function answerFromCache(
+  { reuse }: SessionTable,
+  session: Session,
+  visit: Visit,
+  request: RpcRequest,
+): Promise<string | Refusal | undefined> {
+  const result = reuse?.answerInSession(session, visit, request);
+  if (result === undefined) return undefined;
+  const { record } = session;
+  const { fields } = record;
+  const { protocolVersion: version } = JSON.parse(result) as { protocolVersion: string };
+  record.fields = { ...fields, version, unbuilt: 1 };
+  const stored = await record.create(visit.tag);
+  if (stored === 'stored') return resultJson(request.id, result);
+  record.fields = fields;
+  return stored === 'full' ? undefined : storeUnavailable();
+}
+
+async function answerFromServer(
+  { reuse }: SessionTable,
+  pairing: Pairing | undefined,
+  session: Session,
+  visit: Visit,
+  request: RpcRequest,
+): Promise<string | Refusal> {
+  const { record } = session;
+  const stamp = reuse?.stampOf(visit);
+  // A server keeps the client's description, so it gets the record's bounded one.
+  const hello = { ...request.params, ...(JSON.parse(record.fields.hello) as Params) };
+  const answered = await session.open(visit, hello);
+  if (answered instanceof Refusal) return answered;
+  if (session.ended) return SESSION_NOT_FOUND;
+  // A client that has left never learns the id.
+  if (answered.error || visit.res.destroyed) {
+    void session.end('failed');
+    return responseJson(request.id, answered);
+  }
+
+  const answer = pairing?.amend(session, request, answered) ?? answered;
+  record.fields = { ...record.fields, version: String(answered.result.protocolVersion) };
+  // With no record, the other instances would answer 404 and strand the client.
+  if ((await record.create(visit.tag)) === 'unavailable') return storeUnavailable();
+  reuse?.keepFromSession(session, stamp!, request, answer);
+  return responseJson(request.id, answer);
+}
+
+/** The part of `initialize` that the record keeps. */
+function helloOf(params: Params | undefined): string | Refusal {
+  const parsed = helloSchema.safeParse(params);
+  if (!parsed.success) {
+    return invalidMessage('initialize needs a protocolVersion, capabilities and a clientInfo');
+  }
+  const { name, version } = parsed.data.clientInfo;
+  // A client's icons may be inlined, and a server can do without them.
+  for (const hello of [parsed.data, { ...parsed.data, clientInfo: { name, version } }]) {
+    const json = jsonOf(hello);
+    if (json !== undefined && Buffer.byteLength(json) <= MAX_HELLO_BYTES) return json;
+  }
+  return HELLO_TOO_LARGE;
+}

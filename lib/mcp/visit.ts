@@ -1,0 +1,101 @@
+import type { IncomingMessage } from 'node:http';
+import type { Request, Response } from 'express';
+import type { DecisionCode } from '../codes.js';
+import { Refusal } from '../refusal.js';
+import type { Grant } from '../registry/bearer.js';
+import { budgetOwnerOf, type Caller } from '../registry/caller.js';
+import type { McpSettings } from './options.js';
+
+/** What both SDKs hand to handlers, and what their `requireBearerAuth` puts at `req.auth`. */
+export interface AuthInfo {
+  token: string;
+  clientId: string;
+  scopes: string[];
+  resource?: URL;
+  resourceMetadataUrl?: string;
+  extra?: Record<string, unknown>;
+}
+
+/** On whose authority a request acts. It reaches only a server that was built for the same one. */
+export type Access =
+  /** That of its own credentials, if it has any. */
+  | { kind: 'direct' }
+  /** Nobody's. It was let in with no token, and only so that it can pair. */
+  | { kind: 'provisional' }
+  /** That of the token which its session was given. `secret` names the logs of that account. */
+  | { kind: 'paired'; token: string; caller: Caller; secret: string };
+
+export const DIRECT: Access = { kind: 'direct' };
+export const PROVISIONAL: Access = { kind: 'provisional' };
+
+/** One HTTP request, and who is behind it. Only pairing changes the last three. */
+export interface Visit {
+  readonly req: Request;
+  readonly res: Response;
+  /** The path that the router is serving, with its parameters filled in. */
+  readonly mount: string;
+  /** Names the router in the store. */
+  readonly tag: string;
+  caller: Caller;
+  authInfo: AuthInfo | undefined;
+  access: Access;
+}
+
+/** Who is behind a request, given what `verifyToken` granted, if anything. */
+export function identify(
+  { core, verifyToken }: McpSettings,
+  req: Request,
+  grant: Grant | undefined,
+): Pick<Visit, 'caller' | 'authInfo' | 'access'> {
+  const caller = core.callers.callerOf(req, grant ?? (verifyToken && 'pending'));
+  if (grant) return { caller, authInfo: authInfoOf(grant, caller), access: DIRECT };
+  if (verifyToken) return { caller, authInfo: undefined, access: PROVISIONAL };
+  const { auth } = req as { auth?: AuthInfo };
+  const authInfo = auth && typeof auth === 'object' ? distinct(auth, caller) : auth;
+  return { caller, authInfo, access: DIRECT };
+}
+
+/** Without one, the v2 SDK skips its per-tool scope checks. */
+export function authInfoOf({ token, claims }: Grant, caller: Caller): AuthInfo {
+  return distinct({ ...claims, token, scopes: [...(claims.scopes ?? [])] }, caller);
+}
+
+/**
+ * The v2 SDK gives a task to whoever has the same `clientId` and `extra.sub`, and to anyone if
+ * there is neither. Where the claims leave them out, they are filled in to tell callers apart.
+ */
+function distinct(auth: Partial<AuthInfo>, { principal, owner }: Caller): AuthInfo {
+  const { clientId, extra } = auth;
+  if (clientId && extra?.sub) return auth as AuthInfo;
+  const sub = extra?.sub || (principal ?? (clientId ? owner : undefined));
+  const filled = { clientId: clientId || (principal ?? owner), extra: { ...extra, sub } };
+  return Object.setPrototypeOf({ ...auth, ...filled }, Object.getPrototypeOf(auth)) as AuthInfo;
+}
+
+/** Limits how fast one principal, or one address, can make the router build sessions' servers. */
+export async function chargeAllocation(
+  { core, allocationsPerMinute: limit }: McpSettings,
+  { caller, tag }: Visit,
+): Promise<Refusal | undefined> {
+  const now = core.now();
+  const counter = { owner: budgetOwnerOf(caller), session: undefined, key: `mcp-${tag}` };
+  const charge = { ...counter, limit, windowMs: 60_000, ceiling: undefined };
+  const { tally } = await core.charge(charge, now);
+  if (tally.count <= limit) return undefined;
+  const detail = `More than ${limit} sessions were started in a minute (allocationsPerMinute).`;
+  return new Refusal('too_many_allocations', detail, { retryAfterMs: tally.resetAt - now });
+}
+
+export function reportRefusal({ core }: McpSettings, visit: Visit, code: DecisionCode): void {
+  const { caller, req } = visit;
+  const mcpSession = sessionHeader(req);
+  core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
+}
+
+export function versionHeader({ headers }: IncomingMessage): string | undefined {
+  return (headers['mcp-protocol-version'] as string | undefined) || undefined;
+}
+
+export function sessionHeader({ headers }: IncomingMessage): string | undefined {
+  return (headers['mcp-session-id'] as string | undefined) || undefined;
+}
