@@ -204,3 +204,47 @@ test('with the store down, an instance limits allocations by itself', async () =
   const statuses = [(await initialize(a.url)).status, (await initialize(a.url)).status];
   expect(statuses).toEqual([503, 429]);
 });
+
+test("a session's messages go only to the instances that hold it", async () => {
+  const shared = memoryStore();
+  const heard = [];
+  const overheard = (channel, listener) =>
+    shared.subscribe(channel, (message) => (heard.push(message), listener(message)));
+  const a = await setUp({ store: remoteStore(shared).store });
+  const b = await setUp({ store: remoteStore({ ...shared, subscribe: overheard }).store });
+  const [onA, other] = [await open(a.url), await open(b.url)];
+  heard.length = 0;
+  await onA.ask('resources/subscribe', { uri });
+  await onA.delete();
+  expect(heard).toEqual([]);
+
+  await other.at(a.url).delete();
+  expect(b.built[0].closed).toEqual(['deleted']);
+});
+
+test('a GET with no event id gets what no instance has delivered, and nothing twice', async () => {
+  const { a, onA, onB } = await twoInstances();
+  const say = (data) => a.built[0].server.sendLoggingMessage({ level: 'error', data });
+  const first = await onA.listen();
+  await say('delivered');
+  await first.next();
+  const second = await onB.listen();
+  await say('next');
+  expect((await second.next()).params.data).toBe('next');
+});
+
+test("a paired account's streams are out of reach elsewhere, and once it unpairs", async () => {
+  const { a, onA, onB } = await twoInstances({ verifyToken, pairing: true }, {});
+  await onA.pair('ann');
+  const response = onA.send(toolCall('hold', '', { progressToken: 1 }));
+  const { notify, finish } = await a.next('held');
+  await notify({ method: 'notifications/progress', params: { progressToken: 1, progress: 1 } });
+  const stream = eventsOf(await response);
+  await stream.next();
+  const resume = async (session) =>
+    (await session.get({ 'Last-Event-ID': stream.lastEventId })).status;
+  finish('secret');
+  expect([await resume(onA), await resume(onB)]).toEqual([200, 400]);
+  await onA.call('disconnect_session');
+  expect(await resume(onA)).toBe(400);
+});

@@ -134,3 +134,19 @@ test("the app's list changes do not spend a caller's allocations", async () => {
   await router.notify.toolsChanged();
   expect([await session.status(), built.length]).toEqual([200, 2]);
 });
+
+test("Mcp-Param headers are checked even if the SDK's way to read a schema goes", async () => {
+  const inputSchema = z.object({ value: z.string().meta({ 'x-mcp-header': 'Region' }) });
+  const server = () => {
+    const mcp = buildServer('v2');
+    mcp.registerTool('route', { inputSchema }, ({ value }) => text(value));
+    // Only the first to ask, which is the router, finds it gone.
+    return Object.defineProperty(mcp, 'toolInputSchemaJson', {
+      configurable: true,
+      get: () => void delete mcp.toolInputSchemaJson,
+    });
+  };
+  const { url } = await setUpReusable({ server });
+  const headers = { 'Mcp-Param-Region': 'us' };
+  expect((await stateless(url, toolCall('route', 'eu'), { headers })).status).toBe(400);
+});

@@ -9,6 +9,12 @@ import { linger, type StreamHost } from './call-streams.js';
 
 const TERMS: LogTerms = { kind: 'shared', maxBytes: 2 ** 20, ttlMs: 5 * 60_000 };
 
+/**
+ * Most GET streams are idle for hours, and to watch a remote log costs a read each second. So the
+ * sender wakes the reader through the session's channel, and this covers a message that was lost.
+ */
+const POLL_MS = 10_000;
+
 /** A place in the log. Under any other epoch, all that the log holds is newer. */
 interface Position {
   stream: string;
@@ -20,6 +26,7 @@ const START: Position = { stream: 'start', cursor: 0 };
 interface GetStreamHost extends StreamHost {
   readonly fields: SessionFields;
   edit(edit: Edit): Promise<unknown>;
+  tell(news: { type: 'sent' }): Promise<unknown>;
 }
 
 /** Whether the record says that the session's GET stream is open, on whichever instance. */
@@ -37,7 +44,10 @@ export class GetStream {
   /** The latest GET that came to this instance, and how far it has got. */
   #listenerId: string | undefined;
   #position = START;
-  #open: { visit: Visit; pump: Pump; rewatch(): void } | undefined;
+  #open: { visit: Visit; pump: Pump } | undefined;
+  #readAt = 0;
+  /** The store has yet to take something that was sent. */
+  #unstored = false;
 
   constructor(private readonly host: GetStreamHost) {
     this.#log = host.logAt('get');
@@ -78,6 +88,18 @@ export class GetStream {
     pump?.stop();
   }
 
+  /** The log has more. */
+  wake(): Promise<void> | undefined {
+    return this.#open?.pump.caughtUp();
+  }
+
+  /** Called about once a second. */
+  sweep(): void {
+    this.hangUpIfReplaced();
+    if (this.#unstored) void this.#caughtUp();
+    else if (performance.now() - this.#readAt >= POLL_MS) void this.wake();
+  }
+
   hangUpIfReplaced(): void {
     if (!this.isLatest) this.#open?.pump.stop();
   }
@@ -88,13 +110,19 @@ export class GetStream {
     this.#log.delete().catch(() => {});
     this.#log = this.host.logAt('get');
     this.#writer = undefined;
-    this.#open?.rewatch();
   }
 
   async #caughtUp(): Promise<void> {
-    // After an outage the store repeats the write by itself.
-    await this.#writer?.flush().catch(() => {});
-    await this.#open?.pump.caughtUp();
+    try {
+      this.#unstored = false;
+      await this.#writer?.flush();
+    } catch {
+      // The store repeats the write by itself, but the reader has yet to be woken.
+      this.#unstored = true;
+      return;
+    }
+    // The record may not say yet that a GET has opened elsewhere.
+    await (this.wake() ?? this.host.tell({ type: 'sent' }));
   }
 
   /** Where a GET with no Last-Event-ID starts: after what earlier ones were sent. */
@@ -112,24 +140,13 @@ export class GetStream {
     openEventStream(res);
     res.write(openingOf({ name, primed: this.host.primed }, cursor));
 
-    let wake = () => {};
-    let unwatch = () => {};
-    const rewatch = () => {
-      unwatch();
-      unwatch = this.#log.watch(() => wake());
-      wake();
-    };
     const view: Pick<Log, 'read' | 'watch'> = {
       read: async (after) => (after === Infinity ? NO_NEWS : this.#read()),
-      watch(given) {
-        rewatch();
-        wake = given;
-        return () => unwatch();
-      },
+      watch: () => () => {},
     };
     const encode = (page: LogPage) => this.#encode(page as Unread);
     const pump = new Pump(view as Log, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
-    this.#open = { visit, pump, rewatch };
+    this.#open = { visit, pump };
 
     await pump.done;
     res.end();
@@ -146,9 +163,11 @@ export class GetStream {
    */
   async #read(): Promise<LogPage> {
     const log = this.#log;
+    this.#readAt = -Infinity;
     const { stream, cursor } = this.#position;
     let page = await log.read(cursor);
     if (page && page.epoch !== stream && cursor > 0) page = await log.read(0);
+    this.#readAt = performance.now();
     if (!page || log !== this.#log) return NO_NEWS;
     const unread: Unread = { ...page, epoch: '', first: 0, state: 'open', stream: page.epoch };
     return unread;

@@ -17,6 +17,8 @@ type SessionNews =
   | { type: 'inbound'; message: RpcNotification | RpcResponse }
   /** The client has resumed this call's stream, so its earlier connection is dead. */
   | { type: 'resumed'; name: string }
+  /** The GET stream's log has more. */
+  | { type: 'sent' }
   /** A subscriber's GET stream is still open. */
   | { type: 'listening' };
 
@@ -102,7 +104,7 @@ export class SessionStreams {
   }
 
   sweep(): void {
-    this.#get?.hangUpIfReplaced();
+    this.#get?.sweep();
     this.#calls?.dropDelivered();
   }
 
@@ -129,6 +131,8 @@ export class SessionStreams {
         return void session.receive(news.message);
       case 'resumed':
         return this.#calls?.hangUp(news.name);
+      case 'sent':
+        return void this.#get?.wake();
       case 'listening':
         return session.use();
     }

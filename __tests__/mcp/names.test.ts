@@ -1,0 +1,96 @@
+import { expect, jest, test } from '@jest/globals';
+import express from 'express';
+import { mcpSessionRouter, memoryStore } from 'sessionward';
+import { testRegistry } from '../support/registry.js';
+import { remoteStore } from '../support/remote-store.js';
+import { serve } from '../support/serve.js';
+import { MINUTE, setUp } from './support/router.js';
+import { buildServer } from './support/servers.js';
+import { initialize, open, sessionAt } from './support/wire.js';
+
+/** An instance with a router at each path, made in that order. */
+async function instance(shared, options) {
+  const { registry } = testRegistry({ store: remoteStore(shared).store });
+  const app = express();
+  const routers = {};
+  for (const [path, own] of Object.entries(options)) {
+    routers[path] = mcpSessionRouter({ registry, server: () => buildServer('v2'), ...own });
+    app.use(path, routers[path]);
+  }
+  return { routers, origin: await serve(app) };
+}
+
+const atTeams = (app, router) => app.use('/teams/:team/mcp', router);
+/** With no `mergeParams`, the parameter never reaches the router. */
+const underTeams = (app, router) => app.use('/teams/:team', express.Router().use('/mcp', router));
+
+test('a router added above another takes over neither its sessions nor its budget', async () => {
+  const shared = memoryStore();
+  const limited = { allocationsPerMinute: 2 };
+  const before = await instance(shared, { '/mcp': limited });
+  const after = await instance(shared, { '/admin': { allocationsPerMinute: 1 }, '/mcp': limited });
+  const session = await open(`${before.origin}/mcp`);
+  expect(await session.at(`${after.origin}/mcp`).status()).toBe(200);
+  expect((await initialize(`${after.origin}/mcp`)).status).toBe(429);
+  expect((await initialize(`${after.origin}/admin`)).status).toBe(200);
+});
+
+test.each([
+  ['both have served', { '/mcp': {}, '/admin': {} }, true],
+  ['the sender has served nothing', { '/admin': {}, '/mcp': {} }, false],
+])('notify reaches its own router alone, where %s', async (_, routers, served) => {
+  const shared = memoryStore();
+  const sender = await instance(shared, routers);
+  const { origin } = await instance(shared, { '/admin': {}, '/mcp': {} });
+  const sessions = [await open(`${origin}/mcp`), await open(`${origin}/admin`)];
+  const streams = [await sessions[0].listen(), await sessions[1].listen()];
+  if (served) await open(`${sender.origin}/mcp`);
+  await sender.routers['/mcp'].notify.toolsChanged();
+  for (const session of sessions) await session.delete();
+  expect([(await streams[0].rest()).length, (await streams[1].rest()).length]).toEqual([1, 0]);
+});
+
+test('routers at one path are told apart by name', async () => {
+  const shared = memoryStore();
+  const urls = [];
+  for (const name of ['notes', 'notes', 'mail']) {
+    urls.push(`${(await instance(shared, { '/mcp': { name } })).origin}/mcp`);
+  }
+  const session = await open(urls[0]);
+  expect([await session.at(urls[1]).status(), await session.at(urls[2]).status()]).toEqual([
+    200, 404,
+  ]);
+});
+
+test.each([
+  ['its own', atTeams],
+  ["a parent's", underTeams],
+])('no letter case, and no value of %s parameter, buys another cap', async (_, mount) => {
+  const store = memoryStore();
+  const records = jest.spyOn(store, 'records');
+  const options = { store, mount, maxResurrectableSessions: 2, allocationsPerMinute: 4 };
+  const { origin, clock, router } = await setUp(options);
+  for (const path of ['teams/a/mcp', 'teams/b/mcp', 'TEAMS/c/Mcp', 'teams/d/mcp']) {
+    await open(`${origin}/${path}`);
+  }
+  expect((await initialize(`${origin}/teams/e/mcp`)).status).toBe(429);
+  expect(await sessionAt(`${origin}/teams/f/mcp`, 'x'.repeat(32)).status()).toBe(404);
+  clock.advance(30 * MINUTE);
+  expect(await router.retainedTombstoneCount()).toBe(2);
+  const shares = records.mock.calls.filter(([, { maxEntries }]) => maxEntries === 2);
+  expect(new Set(shares.map(([name]) => name)).size).toBe(1);
+});
+
+test.each([
+  ['its own', atTeams],
+  ["a parent's", underTeams],
+])('instances that first saw other values of %s parameter share sessions', async (_, mount) => {
+  const shared = memoryStore();
+  const start = () => setUp({ store: remoteStore(shared).store, mount });
+  const [a, b] = [await start(), await start()];
+  const red = await open(`${a.origin}/teams/red/mcp`);
+  const blue = await open(`${b.origin}/teams/blue/mcp`);
+  expect(await red.at(`${b.origin}/teams/red/mcp`).status()).toBe(200);
+  expect(await blue.at(`${a.origin}/teams/blue/mcp`).status()).toBe(200);
+  expect(await red.at(`${b.origin}/teams/blue/mcp`).status()).toBe(404);
+});
