@@ -143,7 +143,7 @@ test("Mcp-Param headers are checked even if the SDK's way to read a schema goes"
     // Only the first to ask, which is the router, finds it gone.
     return Object.defineProperty(mcp, 'toolInputSchemaJson', {
       configurable: true,
-      get: () => void delete mcp.toolInputSchemaJson,
+      get: () => void Reflect.deleteProperty(mcp, 'toolInputSchemaJson'),
     });
   };
   const { url } = await setUpReusable({ server });

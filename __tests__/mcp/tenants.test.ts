@@ -183,26 +183,28 @@ test('a bad token is refused before any of the body has come', async () => {
 });
 
 // http2-express needs Express 5, which is the one that has no `query` middleware.
-const testHttp2 = express.query ? test.skip : test;
+const describeHttp2 = express.query ? describe.skip : describe;
 
-testHttp2('a refusal keeps its status under HTTP/2', async () => {
-  const { registry } = testRegistry();
-  const app = http2Express(express);
-  app.use('/mcp', mcpSessionRouter({ registry, verifyToken, server: () => buildServer('v2') }));
-  const server = createServer(app).listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const client = connect(`http://127.0.0.1:${server.address().port}`);
-  async function refusal(headers) {
-    const stream = client.request({ ':method': 'POST', ':path': '/mcp', ...headers });
-    stream.end(JSON.stringify(rpc('ping')));
-    const [head] = await once(stream, 'response');
-    return [head[':status'], (await json(stream)).error.data.code];
-  }
-  try {
-    expect(await refusal({})).toEqual([401, 'token_required']);
-    expect(await refusal(bearer('ann'))).toEqual([400, 'session_required']);
-  } finally {
-    client.destroy();
-    server.close();
-  }
+describeHttp2('under HTTP/2', () => {
+  test('a refusal keeps its status', async () => {
+    const { registry } = testRegistry();
+    const app = http2Express(express);
+    app.use('/mcp', mcpSessionRouter({ registry, verifyToken, server: () => buildServer('v2') }));
+    const server = createServer(app).listen(0, '127.0.0.1');
+    await once(server, 'listening');
+    const client = connect(`http://127.0.0.1:${server.address().port}`);
+    async function refusal(headers) {
+      const stream = client.request({ ':method': 'POST', ':path': '/mcp', ...headers });
+      stream.end(JSON.stringify(rpc('ping')));
+      const [head] = await once(stream, 'response');
+      return [head[':status'], (await json(stream)).error.data.code];
+    }
+    try {
+      expect(await refusal({})).toEqual([401, 'token_required']);
+      expect(await refusal(bearer('ann'))).toEqual([400, 'session_required']);
+    } finally {
+      client.destroy();
+      server.close();
+    }
+  });
 });

@@ -122,7 +122,7 @@ export class GetStream {
       return;
     }
     // The record may not say yet that a GET has opened elsewhere.
-    await (this.wake() ?? this.host.tell({ type: 'sent' }));
+    await Promise.all([this.wake(), this.host.tell({ type: 'sent' })]);
   }
 
   /** Where a GET with no Last-Event-ID starts: after what earlier ones were sent. */
