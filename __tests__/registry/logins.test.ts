@@ -11,10 +11,12 @@ import { serve } from '../support/serve.js';
 
 const secret = 'a secret for tests, of enough length';
 const issuer = 'http://127.0.0.1/';
+/** Clerk marks the kind of each token in its header. */
+const CLERK_SESSION_TOKEN = 'cl_B7d4PD111AAA';
 
 async function bearer(claims, alg, key) {
   const token = await new SignJWT({ jti: crypto.randomUUID(), ...claims })
-    .setProtectedHeader({ alg, typ: 'JWT', kid: 'key' })
+    .setProtectedHeader({ alg, typ: 'JWT', kid: 'key', cat: CLERK_SESSION_TOKEN })
     .setIssuer(issuer)
     .setIssuedAt()
     .setNotBefore('-1m')
