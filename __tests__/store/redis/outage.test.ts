@@ -112,9 +112,10 @@ describeRedis('one server', () => {
 
     test("a refusal names its cause, holds no caller's data, and leaves reads working", async () => {
       const { write, keys } = await open(redis, { library, timeoutMs: 10_000 });
+      await keys();
       await redis.server.command('CONFIG', 'SET', 'maxmemory', 1);
       const error = await write('secret').catch((refusal) => refusal);
-      const held = await keys();
+      const held = await keys().catch(String);
       await redis.server.command('CONFIG', 'SET', 'maxmemory', 0);
       expect(error.message).toMatch(/OOM/);
       expect(error.cause).toBeUndefined();

@@ -139,6 +139,9 @@ end
 -- After the ledger's six keys comes the index of all shares, by which an instance clears those too
 -- that it has never opened.
 function ops.settle(k, v, share, changes, limit, principalsFirst)
+  -- A Redis that is out of memory lets a script go on once it has begun with a removal, and
+  -- eviction must go on then.
+  call('DEL', root)
   local ledger = openLedger(k)
   ledger.enter(v, changes)
   local behind = #ledger.reclaim(whole(now)) == ${MAX_REMOVALS}
