@@ -1,6 +1,6 @@
 /**
- * Storage for a registry: a few atomic operations and no policy. Each operation is one round
- * trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
+ * Storage for a registry: a few atomic operations and no policy. What a request needs is one
+ * round trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
  * One that was rejected may still have taken effect, though not after its time was up. Operations
  * that are not awaited in turn may take effect in either order.
  *
@@ -51,7 +51,8 @@ export interface Usage {
 
 /**
  * Expiring records of named fields. When a share is full, its heaviest owner loses the record that
- * it wrote least recently. A Redis Cluster applies the limits to each shard of owners.
+ * it wrote least recently. A remote store keeps its accounts about 50 ms behind: it evicts that
+ * much later, and `list` and `usage` see another instance's writes that much later.
  */
 export interface Records {
   read(owner: string, key: string, now: number): Promise<Fields | undefined>;
@@ -87,7 +88,10 @@ export interface Change {
   /** What `dropSession` finds it by. Both are read only when the record is created. */
   session?: string | undefined;
   tenant?: string | undefined;
-  /** Evicts that session's earliest created records in this share, unless pinned, past this. */
+  /**
+   * Evicts that session's earliest created records in this share, unless pinned, past this. A
+   * remote store takes those that expire first.
+   */
   maxPerSession?: number;
 }
 
@@ -181,8 +185,9 @@ export interface LogTerms {
    *   never the newest. While it is open, a full store trims it and does not drop it.
    * - `shared` is like `events`, but any instance may append, and the store sets the order.
    *
-   * A log with one writer is read at once in that writer's process, even with the store down. It
-   * reads as broken when that process dies.
+   * A log with one writer is read at once in that writer's process, even with the store down.
+   * Elsewhere `last` may be 250 ms behind until the log is followed, and the log reads as broken
+   * once that process has been silent for 10 s.
    */
   kind: 'bytes' | 'events' | 'shared';
   maxBytes: number;

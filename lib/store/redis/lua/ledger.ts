@@ -1,5 +1,6 @@
 /** How many entries one operation may remove, since Redis serves nobody else while it runs. */
-export const MAX_REMOVALS = 500;
+const MAX_REMOVALS = 500;
+const OWNERS_PER_LOOK = 16;
 
 /**
  * The accounts of one share: `../../memory/share.ts`, in Redis's structures and for many entries
@@ -14,6 +15,14 @@ local function openLedger(k)
   local sums = {}
   for at, name in ipairs({ 'p', 'o', 'P', 'bytes' }) do sums[name] = tonumber(stored[at]) or 0 end
   local ledger, gains, turns = { sums = sums }, {}, {}
+
+  local function reset()
+    for name in pairs(sums) do sums[name] = 0 end
+    call('UNLINK', unpack(KEYS, k, k + 5))
+  end
+  -- Where Redis has evicted a part of the accounts, they begin again.
+  local expected = 4 + math.min(sums.p, 1) + math.min(sums.o, 1)
+  if call('EXISTS', unpack(KEYS, k, k + 5)) ~= expected then reset() end
 
   local function count(line, sign)
     local owner, turn, weight, bytes = line:match('^([^\\t]*)\\t(%d+)\\t(%d+)\\t(%d+)')
@@ -87,37 +96,59 @@ local function openLedger(k)
     return ids
   end
 
+  -- Gives a function that finds the heaviest owner of that kind, from one look at the ranking. That
+  -- function gives false once an owner that it has not seen could be heavier.
+  local function watchHeaviest(kind)
+    local top = call('ZRANGE', rankings[kind], 0, ${OWNERS_PER_LOOK - 1}, 'REV', 'WITHSCORES')
+    for at = 2, #top, 2 do top[at] = tonumber(top[at]) end
+    local unseen = top[${2 * OWNERS_PER_LOOK}] or 0
+    return function()
+      local owner, most = nil, 0
+      for at = 1, #top, 2 do
+        local score = top[at + 1] + (gains[top[at]] or 0)
+        if score >= 1 and score > most then owner, most = top[at], score end
+      end
+      if most < unseen then return false end
+      return math.floor(most), owner
+    end
+  end
+
+  -- Gives a function that takes an owner's oldest line that it has not yet taken.
+  local function takerOfOldest()
+    local taken, ahead = {}, {}
+    return function(owner)
+      local at = taken[owner] or 0
+      if not (ahead[owner] and ahead[owner][1]) then
+        local from, to = '[' .. owner .. '\\t', '(' .. owner .. '\\n'
+        ahead[owner] = call('ZRANGE', queue, from, to, 'BYLEX', 'LIMIT', at, 2 * at + 2)
+      end
+      taken[owner] = at + 1
+      return table.remove(ahead[owner], 1)
+    end
+  end
+
   -- Strikes out the heaviest owners' oldest entries until the rest fit, and gives their lines.
   function ledger.evict(limit, principalsFirst)
-    local victims = {}
-    local function over() return sums.p + sums.o + sums.P > limit and #victims < ${MAX_REMOVALS} end
-    while over() do
-      rank()
-      -- Owners with no principal cost nothing to invent, so against a principal they weigh as one.
-      local heaviest = math.floor(call('ZRANGE', rankings.p, -1, -1, 'WITHSCORES')[2] or 0)
-      local kind = sums.o >= (principalsFirst and 1 or math.max(heaviest, 1)) and 'o' or 'p'
-      local top = call('ZRANGE', rankings[kind], 0, 1, 'REV', 'WITHSCORES')
-      local owner = top[1]
-      if not owner then
-        -- Where Redis has evicted a part of the accounts, each pass still shortens them.
-        if sums[kind] == 0 then break end
-        sums[kind] = 0
-      else
-        local lead = math.floor(top[2]) - math.floor(top[4] or 0)
-        if not principalsFirst then
-          lead = math.min(lead, kind == 'o' and sums.o - heaviest or heaviest - sums.o)
-        end
-        local oldest = call('ZRANGE', queue, '[' .. owner .. '\\t', '(' .. owner .. '\\n', 'BYLEX', 'LIMIT', 0, lead > 1 and 32 or 1)
-        local ids, lines = {}, {}
-        for at, line in ipairs(oldest) do
-          if at > 1 and not (over() and lead + gains[owner] > 0) then break end
-          count(line, -1)
-          ids[at], lines[at], victims[#victims + 1] = line:match('\\t(%[.*)'), line, line
-        end
-        strike(ids, lines)
-        if #lines == 0 then call('ZREM', rankings[kind], owner) end
+    local ids, victims, takeOldest = {}, {}, takerOfOldest()
+    local principals, others
+    while sums.p + sums.o > math.max(limit - sums.P, 0) and #victims < ${MAX_REMOVALS} do
+      if not principals then
+        rank()
+        principals, others = watchHeaviest('p'), watchHeaviest('o')
       end
+      local kind, weight, owner = 'p', principals()
+      -- Owners with no principal cost nothing to invent, so against a principal they weigh as one.
+      if weight and sums.o > 0 and (principalsFirst or sums.o >= weight) then
+        kind, weight, owner = 'o', others()
+      end
+      local line = owner and takeOldest(owner)
+      if line then
+        count(line, -1)
+        ids[#ids + 1], victims[#victims + 1] = line:match('\\t(%[.*)'), line
+      elseif weight then break
+      else principals = nil end
     end
+    strike(ids, victims)
     return victims
   end
 
@@ -125,10 +156,7 @@ local function openLedger(k)
   function ledger.close()
     rank()
     local horizon = call('ZRANGE', expiries, -1, -1, 'WITHSCORES')[2]
-    if not horizon then
-      sums.p, sums.o, sums.P, sums.bytes = 0, 0, 0, 0
-      return call('UNLINK', unpack(KEYS, k, k + 5))
-    end
+    if not horizon then return reset() end
     call('HSET', totals, 'p', whole(sums.p), 'o', whole(sums.o), 'P', whole(sums.P), 'bytes', whole(sums.bytes))
     for at = k, k + 5 do call('PEXPIREAT', KEYS[at], whole(horizon + 1)) end
   end
