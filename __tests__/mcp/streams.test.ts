@@ -282,19 +282,18 @@ test('a delivered stream is dropped after half a minute, and an undelivered one 
   expect(await (await session.listen(ids[1])).rest()).toMatchObject([{ id: 1, result: {} }]);
 });
 
-test('a silent call has an event id before any timer of a second has run', async () => {
+test('a call that is silent for 100 ms has an event id before its answer', async () => {
   const { url, next } = await setUp();
   const session = await open(url);
-  const order = [];
   const response = session.send(toolCall('hold'));
   const { finish } = await next('held');
   // Timers fire in the order in which they are due, however busy the machine is.
   await new Promise((resolve) => setTimeout(resolve, 100));
   finish('done');
   const body = await (await response).text();
-  for (const [, id] of body.matchAll(/^id: (.*)$/gm)) order.push(id);
-  expect(order).toHaveLength(2);
-  expect(await (await session.listen(order[0])).rest()).toMatchObject([{ id: 1, result: {} }]);
+  const ids = [...body.matchAll(/^id: (.*)$/gm)].map(([, id]) => id);
+  expect(ids).toHaveLength(2);
+  expect(await (await session.listen(ids[0])).rest()).toMatchObject([{ id: 1, result: {} }]);
 });
 
 test('a slow client that the log has overtaken still gets its answer', async () => {

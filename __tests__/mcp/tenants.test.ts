@@ -1,5 +1,5 @@
 import { createHmac } from 'node:crypto';
-import { once } from 'node:events';
+import { EventEmitter, once } from 'node:events';
 import { request as httpRequest } from 'node:http';
 import { connect, createServer } from 'node:http2';
 import { json } from 'node:stream/consumers';
@@ -12,6 +12,7 @@ import { auth } from 'express-oauth2-jwt-bearer';
 import http2Express from 'http2-express';
 import { mcpSessionRouter, memoryStore } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
+import { remoteStore } from '../support/remote-store.js';
 import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
 import { answerOf, initialize, open, refusalOf, rpc, stateless, toolCall } from './support/wire.js';
@@ -54,11 +55,28 @@ describe('with reusable', () => {
     ]);
   });
 
-  test("a session's server is replaced when its token is", async () => {
-    const { url } = await setUp({ reusable: true, server, mount: behindJwt });
+  test("a session's server is replaced when its token is, even for requests that race", async () => {
+    const { store, link } = remoteStore();
+    const events = new EventEmitter();
+    const { url } = await setUp({
+      store,
+      reusable: true,
+      server,
+      mount(app, router) {
+        app.use(express.json(), (_req, _res, next) => next(void events.emit('request')));
+        behindJwt(app, router);
+      },
+    });
     const session = await open(url, admin);
     expect(await session.call('wipe')).toBe('wiped');
-    expect((await session.at(url, reader).ask('tools/call', { name: 'wipe' })).error).toBeDefined();
+
+    let arrived = 0;
+    link.gate = new Promise((go) =>
+      events.on('request', () => ++arrived === 3 && setImmediate(go)),
+    );
+    const wipe = () => session.at(url, reader).ask('tools/call', { name: 'wipe' });
+    const answers = await Promise.all([wipe(), wipe(), wipe()]);
+    expect(answers.filter(({ result }) => result)).toEqual([]);
   });
 
   test('one user has other servers in another tenant', async () => {

@@ -2,11 +2,12 @@ import { randomBytes } from 'node:crypto';
 import type { ServerResponse } from 'node:http';
 import { setTimeout as delay } from 'node:timers/promises';
 import { Refusal, storeUnavailable } from '../../refusal.js';
-import type { Log, LogPage, LogTerms } from '../../store/contract.js';
+import type { Log, LogPage } from '../../store/contract.js';
 import { Pump } from '../../stream/pump.js';
 import { eventOf, framesOf, idLine, KEEP_ALIVE, openEventStream } from '../../stream/sse.js';
 import { CALL_TERMS, CallStream, openingOf, skippingGaps } from '../call-stream.js';
 import { failure, type RequestId, responseJson, RpcCode, type RpcRequest } from '../protocol.js';
+import type { SessionStreams } from './streams.js';
 
 /** A response that went out whole may still have been lost on its way. */
 const KEEP_DELIVERED_MS = 30_000;
@@ -31,18 +32,6 @@ const STREAM_NOT_FOUND = new Refusal(
   'The stream that Last-Event-ID names is no longer kept. Make the call again.',
 );
 
-/** What a session's streams need of it. */
-export interface StreamHost {
-  /** The client understands an event with an id and no data. */
-  readonly primed: boolean;
-  /** The log of that name, among those of the account that the session now acts for. */
-  logAt(name: string): Log;
-  /** Adds what `endSession` finds a log by. */
-  termsOf(terms: LogTerms): LogTerms;
-  /** A stream has opened or closed. */
-  settle(): void;
-}
-
 export function isCallEventId(eventId: string | undefined): eventId is string {
   return eventId?.startsWith('call.') ?? false;
 }
@@ -61,7 +50,7 @@ export class CallStreams {
   readonly #delivered: { log: Log; bytes: number; at: number }[] = [];
 
   constructor(
-    private readonly host: StreamHost,
+    private readonly host: SessionStreams,
     private readonly now: () => number,
   ) {}
 
@@ -127,9 +116,9 @@ export class CallStreams {
   }
 
   /** Deletes the logs that reached their client long ago, or that newer ones have crowded out. */
-  dropDelivered(): void {
+  dropDelivered(keepMs = KEEP_DELIVERED_MS): void {
     const kept = this.#delivered;
-    const oldest = this.now() - KEEP_DELIVERED_MS;
+    const oldest = this.now() - keepMs;
     let bytes = kept.reduce((sum, each) => sum + each.bytes, 0);
     const crowded = () => kept.length > (bytes > MAX_DELIVERED_BYTES ? 1 : MAX_DELIVERED_STREAMS);
     while (kept[0] && (kept[0].at <= oldest || crowded())) {
@@ -150,7 +139,7 @@ export class CallStreams {
     const end = await pump.done;
     if (this.#resumed.get(name) === pump) this.#resumed.delete(name);
     res.end(end === 'broken' ? failuresOf(packed) : '');
-    this.host.settle();
+    this.host.session.settle();
   }
 }
 

@@ -4,8 +4,9 @@ import { Pump } from '../../stream/pump.js';
 import { eventOf, framesOf, KEEP_ALIVE, openEventStream, parseEventId } from '../../stream/sse.js';
 import { NO_NEWS, openingOf } from '../call-stream.js';
 import type { Visit } from '../visit.js';
-import type { Edit, SessionFields } from './record.js';
-import { linger, type StreamHost } from './call-streams.js';
+import { linger } from './call-streams.js';
+import type { SessionFields } from './record.js';
+import type { SessionStreams } from './streams.js';
 
 const TERMS: LogTerms = { kind: 'shared', maxBytes: 2 ** 20, ttlMs: 5 * 60_000 };
 
@@ -22,12 +23,6 @@ interface Position {
 }
 
 const START: Position = { stream: 'start', cursor: 0 };
-
-interface GetStreamHost extends StreamHost {
-  readonly fields: SessionFields;
-  edit(edit: Edit): Promise<unknown>;
-  tell(news: { type: 'sent' }): Promise<unknown>;
-}
 
 /** Whether the record says that the session's GET stream is open, on whichever instance. */
 export function hasListener({ listener, heard }: SessionFields): boolean {
@@ -49,7 +44,7 @@ export class GetStream {
   /** The store has yet to take something that was sent. */
   #unstored = false;
 
-  constructor(private readonly host: GetStreamHost) {
+  constructor(private readonly host: SessionStreams) {
     this.#log = host.logAt('get');
   }
 
@@ -69,7 +64,7 @@ export class GetStream {
     const listener = (this.#listenerId = randomBytes(9).toString('base64url'));
     this.#open?.pump.stop();
     this.#position = position;
-    const noted = this.host.edit({ set: { listener } });
+    const noted = this.host.session.edit({ set: { listener } });
     void this.#follow(visit, listener);
     await noted;
   }
@@ -153,8 +148,8 @@ export class GetStream {
     if (this.#open?.pump !== pump) return;
     this.#open = undefined;
     const heard = `${listener} ${this.#position.stream}.${this.#position.cursor}`;
-    if (this.isLatest) void this.host.edit({ set: { heard } });
-    this.host.settle();
+    if (this.isLatest) void this.host.session.edit({ set: { heard } });
+    this.host.session.settle();
   }
 
   /**

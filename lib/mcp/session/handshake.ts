@@ -64,7 +64,7 @@ export async function initialize(
     return undefined;
   } finally {
     session.use();
-    session.leave();
+    session.leave(visit);
   }
 }
 

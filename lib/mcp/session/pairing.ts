@@ -92,7 +92,7 @@ export class Pairing {
     try {
       await this.admit(session.enter(), { ...listener, access: PROVISIONAL });
     } finally {
-      session.leave();
+      session.leave(listener);
     }
   }
 

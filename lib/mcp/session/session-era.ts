@@ -83,7 +83,7 @@ export class SessionEra {
       return await (visit.req.method === 'GET' ? serveGet : serveDelete)(session, visit);
     } finally {
       session.use();
-      session.leave();
+      session.leave(visit);
     }
   }
 

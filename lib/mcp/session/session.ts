@@ -48,10 +48,12 @@ export class Session {
   #rebuilding: Promise<SessionServer | Refusal> | undefined;
   /** HTTP requests that are still being prepared. */
   #visits = 0;
-  /** Requests that have yet to reach the server. A cancel takes its request out. */
-  readonly #waiting = new Set<RpcRequest>();
+  /** Those of them that have asked for the server, which must not be replaced under them. */
+  readonly #claims = new Set<Visit>();
   #usedAt = 0;
   #useNumber = 0;
+  /** Requests that have yet to reach the server. A cancel takes its request out. */
+  readonly #waiting = new Set<RpcRequest>();
 
   constructor(
     private readonly host: SessionHost,
@@ -103,9 +105,10 @@ export class Session {
     return this;
   }
 
-  leave(): void {
+  leave(visit: Visit): void {
     this.#visits -= 1;
-    this.settle();
+    this.#claims.delete(visit);
+    if (!this.server) this.settle();
   }
 
   settle(): void {
@@ -149,9 +152,10 @@ export class Session {
   /** The session's server, which is rebuilt once however many requests race for it. */
   async serverFor(visit: Visit): Promise<SessionServer | Refusal> {
     const { server } = this;
+    const quiet = this.#claims.size === 0 && server?.transport.callCount === 0;
+    this.#claims.add(visit);
     if (this.#rebuilding) return this.#rebuilding;
     if (!server) return this.rebuild(visit);
-    const quiet = this.#visits === 1 && server.transport.callCount === 0;
     return quiet && this.host.reuse?.outgrown(server.stamp!, visit) ? this.rebuild(visit) : server;
   }
 

@@ -31,6 +31,8 @@ type Eviction<Item> = { victim: Item; code: (typeof LIMIT_CODES)[Limit] };
 /** The policy of who may hold a server, and who gives way. It closes nothing itself. */
 export class Slots<Item extends Occupant> {
   readonly #seats = new Map<Item, Seat<Item>>();
+  /** How many seats each principal has. Provisional sessions count together, under null. */
+  readonly #counts = new Map<string | null | undefined, number>();
 
   constructor(private readonly settings: McpSettings) {}
 
@@ -41,33 +43,46 @@ export class Slots<Item extends Occupant> {
   /** Seats the item, in another's place if need be. A refused item keeps the slot that it had. */
   reserve(item: Item, { caller, access }: Visit): Eviction<Item> | Refusal | undefined {
     const seat = { item, kind: access.kind, principal: caller.principal, address: caller.address };
-    const others = [...this.#seats.values()].filter((each) => each.item !== item);
-    const limit = this.#limitReached(seat, others);
-    const victim = limit && this.#victim(seat, others, limit);
+    const before = this.#seats.get(item);
+    this.release(item);
+    const limit = this.#limitReached(seat);
+    const victim = limit && this.#victim(seat, [...this.#seats.values()], limit);
     if (limit && !victim) {
+      if (before) this.#seat(before);
       const detail = `All ${this.settings[limit]} sessions allowed by ${limit} are in use.`;
       return unavailable(LIMIT_CODES[limit], detail);
     }
     if (victim) this.release(victim);
-    this.#seats.set(item, seat);
+    this.#seat(seat);
     return victim && { victim, code: LIMIT_CODES[limit] };
   }
 
   release(item: Item): void {
+    const seat = this.#seats.get(item);
+    if (seat) this.#count(seat, -1);
     this.#seats.delete(item);
   }
 
-  #limitReached({ kind, principal }: Seat<Item>, others: Seat<Item>[]): Limit | undefined {
-    const reached = (limit: Limit, counts: (seat: Seat<Item>) => boolean) =>
-      others.filter(counts).length >= this.settings[limit] ? limit : undefined;
-    return (
-      reached(
-        'maxUnauthenticatedSessions',
-        (each) => kind === 'provisional' && each.kind === kind,
-      ) ??
-      reached('maxSessionsPerIdentity', (each) => !!principal && each.principal === principal) ??
-      reached('maxSessions', () => true)
-    );
+  #seat(seat: Seat<Item>): void {
+    this.#seats.set(seat.item, seat);
+    this.#count(seat, 1);
+  }
+
+  #count({ kind, principal }: Seat<Item>, change: number): number {
+    const share = kind === 'provisional' ? null : principal;
+    const count = (this.#counts.get(share) ?? 0) + change;
+    if (count > 0) this.#counts.set(share, count);
+    else this.#counts.delete(share);
+    return count;
+  }
+
+  #limitReached(seat: Seat<Item>): Limit | undefined {
+    const { settings } = this;
+    const own =
+      seat.kind === 'provisional' ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
+    const bound = seat.kind === 'provisional' || seat.principal !== undefined;
+    if (bound && this.#count(seat, 0) >= settings[own]) return own;
+    return this.size >= settings.maxSessions ? 'maxSessions' : undefined;
   }
 
   #victim({ kind, principal }: Seat<Item>, others: Seat<Item>[], limit: Limit): Item | undefined {

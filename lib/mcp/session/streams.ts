@@ -6,7 +6,7 @@ import type { McpCloseReason } from '../server.js';
 import type { Access } from '../visit.js';
 import { CallStreams } from './call-streams.js';
 import { GetStream } from './get-stream.js';
-import type { Edit, SessionFields } from './record.js';
+import type { SessionFields } from './record.js';
 import type { Session } from './session.js';
 
 /** What the instances that hold one session tell each other. */
@@ -25,6 +25,7 @@ type SessionNews =
 /** All that flows between a session and elsewhere: its client's streams, and its own channel. */
 export class SessionStreams {
   readonly #channel: Channel<SessionNews> | undefined;
+  #subscribed: Promise<void> | undefined;
   /** Part of each log's key. It is never stored, so an account's logs go out of reach with it. */
   #secret = '';
   /** Most sessions never need these. */
@@ -33,7 +34,7 @@ export class SessionStreams {
 
   constructor(
     private readonly settings: McpSettings,
-    private readonly session: Session,
+    readonly session: Session,
   ) {
     // With no record, no other instance can hold the session.
     if (settings.resurrects) this.#channel = new Channel(settings.core, `mcp:${session.record.id}`);
@@ -60,26 +61,21 @@ export class SessionStreams {
     return this.session.record.fields;
   }
 
+  /** The client understands an event with an id and no data. */
   get primed(): boolean {
     return (this.fields.version ?? '') >= FIRST_PRIMED_VERSION;
   }
 
+  /** The log of that name, among those of the account that the session now acts for. */
   logAt(name: string): Log {
     const { store, now } = this.settings.core;
     const { owner, id } = this.session.record;
     return store.logs.at(owner, `mcp:${id}:${this.#secret}:${name}`, now);
   }
 
+  /** Adds what `endSession` finds a log by. */
   termsOf(terms: LogTerms): LogTerms {
     return { ...terms, session: this.fields.session, tenant: this.fields.tenant };
-  }
-
-  edit(edit: Edit): Promise<void> {
-    return this.session.edit(edit);
-  }
-
-  settle(): void {
-    this.session.settle();
   }
 
   actFor(access: Access): void {
@@ -91,7 +87,8 @@ export class SessionStreams {
 
   /** Starts to hear the other instances, and settles once it does. */
   subscribe(): Promise<void> | undefined {
-    return this.session.ended ? undefined : this.#channel?.listen((news) => this.#hear(news));
+    if (this.session.ended) return undefined;
+    return (this.#subscribed ??= this.#channel?.listen((news) => this.#hear(news)));
   }
 
   unsubscribe(): void {
@@ -115,7 +112,9 @@ export class SessionStreams {
   async close(reason: McpCloseReason): Promise<void> {
     await this.hangUp();
     // After a shutdown, the client resumes on another instance.
-    if (reason !== 'shutdown') this.#get?.discard();
+    if (reason === 'shutdown') return;
+    this.#get?.discard();
+    this.#calls?.dropDelivered(0);
   }
 
   #hear(news: SessionNews): void {
