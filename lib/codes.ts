@@ -96,6 +96,7 @@ export const WARNING_CODES = [
   'remember_failed',
   'hook_body_already_parsed',
   'hook_timeout_too_short',
+  'unknown_tool',
   'mcp_sdk_mismatch',
   'close_failed',
 ] as const;

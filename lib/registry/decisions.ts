@@ -21,6 +21,9 @@ export interface DecisionDetails {
   harness?: string | undefined;
   tool?: string | undefined;
   gate?: string | undefined;
+  /** The matcher that the denied call fits, as the gate gives it, and what last shut that gate. */
+  matched?: string | undefined;
+  shutBy?: string | undefined;
   /** The first characters of the MCP session id. The whole id would let a reader use it. */
   mcpSession?: string | undefined;
 }

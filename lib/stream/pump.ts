@@ -50,7 +50,7 @@ export class Pump {
   readonly #producers: (() => void)[] = [];
 
   constructor(
-    private readonly log: Log,
+    private readonly log: Pick<Log, 'read' | 'watch'>,
     /** compression() adds `flush`, and holds a stream back until it is called. */
     private readonly res: ServerResponse & { flush?: () => void },
     private readonly options: PumpOptions,

@@ -35,7 +35,7 @@ export function clientOf(nextUrl) {
         method: 'tools/call',
         params: { name, _meta },
       };
-      const accept = 'application/json, text/event-stream';
+      const accept = 'application/json';
       const reply = await post('/mcp', message, { accept, 'mcp-session-id': sessionId });
       const { result } = reply.body;
       return {

@@ -41,7 +41,7 @@ export function useFleet({ size = 2, app = join(__dirname, 'app.ts') } = {}) {
     async storedRecords() {
       const { command } = redis.server;
       const keys = await command('KEYS', `${redis.prefix}*:record:*`);
-      return Promise.all(keys.map(async (key) => [key, await command('HVALS', key)].join()));
+      return Promise.all(keys.map(async (key) => [key, await command('GET', key)].join()));
     },
     /** Until each instance reaches Redis and hears the others. */
     async untilHealthy() {
