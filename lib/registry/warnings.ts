@@ -8,16 +8,16 @@ type RequestLog = Record<LogLevel, (details: object, message: string) => void>;
 
 /** Tells the app's author of a mistake: in the request's log, or else as a process warning. */
 export class Warnings {
-  readonly #reported = new Set<Code>();
+  readonly #reported = new Set<string>();
 
   reported(code: Code): boolean {
     return this.#reported.has(code);
   }
 
-  /** Once for each code. */
-  warn(code: Code, message: string, req?: IncomingMessage): void {
-    if (this.#reported.has(code)) return;
-    this.#reported.add(code);
+  /** Once for each code and subject. Whoever gives subjects must bound them. */
+  warn(code: Code, message: string, req?: IncomingMessage, subject = ''): void {
+    if (this.#reported.has(code + subject)) return;
+    this.#reported.add(code + subject);
     const log = logOf(req);
     if (log) log.warn({ code }, `sessionward: ${message}`);
     else warnProcess(code, message);
