@@ -1,6 +1,6 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdtemp, rm } from 'node:fs/promises';
+import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -13,12 +13,17 @@ export const REDIS_SERVER = process.env.REDIS_SERVER ?? 'redis-server';
 const SLOTS = 16_384;
 
 /** Starts a server on a free loopback port. It keeps its data over `stop` and `start`. */
-export async function startRedis({ cluster = false } = {}) {
+export async function startRedis({ cluster = false, options = [], sentinel = '' } = {}) {
   const dir = await mkdtemp(join(tmpdir(), 'sessionward-redis-'));
   for (let attempt = 1; ; attempt++) {
     const [port, busPort] = await freePorts(2);
     const args = ['--bind', '127.0.0.1', '--port', port, '--dir', dir, '--save', ''];
     if (cluster) args.push('--cluster-enabled', 'yes', '--cluster-port', busPort);
+    args.push(...options);
+    if (sentinel) {
+      await writeFile(join(dir, 'sentinel.conf'), sentinel);
+      args.unshift(join(dir, 'sentinel.conf'), '--sentinel');
+    }
     const server = controlsFor(args.map(String), port, dir);
     try {
       await server.start();
@@ -31,8 +36,8 @@ export async function startRedis({ cluster = false } = {}) {
 }
 
 /** Three masters, each with a third of the slots. */
-export async function startCluster() {
-  const nodes = await Promise.all([0, 1, 2].map(() => startRedis({ cluster: true })));
+export async function startCluster(options = []) {
+  const nodes = await Promise.all([0, 1, 2].map(() => startRedis({ cluster: true, options })));
   const edge = (index) => Math.round((index * SLOTS) / nodes.length);
   for (const [index, node] of nodes.entries()) {
     await node.command('CLUSTER', 'ADDSLOTSRANGE', edge(index), edge(index + 1) - 1);
@@ -89,7 +94,10 @@ function controlsFor(args, port, dir) {
         child = spawn(REDIS_SERVER, args, { stdio: ['ignore', 'pipe', 'inherit'] });
         child.on('error', reject);
         child.on('exit', () => reject(new Error(`${REDIS_SERVER} did not start:\n${log}`)));
-        child.stdout.on('data', (chunk) => /Ready to accept/.test((log += chunk)) && resolve());
+        child.stdout.on(
+          'data',
+          (chunk) => /Ready to accept|\+monitor/.test((log += chunk)) && resolve(),
+        );
       }),
     async stop() {
       await command('SAVE');

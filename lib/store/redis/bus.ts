@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Subscription } from '../contract.js';
 import { Listeners } from '../listeners.js';
 import { warn } from '../warning.js';
-import type { Driver, Listening } from './client.js';
+import type { Driver, Duplicate, Listening } from './client.js';
 import type { Link } from './link.js';
 
 const HEARTBEAT_MS = 2000;
@@ -12,6 +12,7 @@ const CONNECT_TIMEOUT_MS = 10_000;
 const MAX_CHANNELS_PER_COMMAND = 1000;
 
 interface Connection {
+  readonly duplicate: Duplicate;
   readonly listening: Listening;
   /** What the name of each channel starts with in Redis. */
   readonly prefix: string;
@@ -148,10 +149,10 @@ export class Bus {
     this.#closing.signal.throwIfAborted();
     if (!named) return false;
     const prefix = named.toString();
+    const duplicate = this.#driver.duplicate();
     const connection: Connection = {
-      listening: this.#driver.listen((name, text) =>
-        this.#receive(name.slice(prefix.length), text),
-      ),
+      duplicate,
+      listening: duplicate.listen((name, text) => this.#receive(name.slice(prefix.length), text)),
       prefix,
       subscribed: new Set(),
       changed: new Set([this.#heartbeat, ...this.#listeners.channels()]),
@@ -200,7 +201,7 @@ export class Bus {
   }
 
   #disconnect(): void {
-    this.#connection?.listening.close();
+    this.#connection?.duplicate.close();
     this.#connection = undefined;
     this.#unconfirmed?.settle();
     this.#unconfirmed = undefined;

@@ -8,20 +8,31 @@ export type Argument = string | Buffer;
 /** What the store needs of either library. Replies hold Buffers, never strings. */
 export interface Driver {
   readonly isCluster: boolean;
+  /** Whether another server can take a master's place, at another address. */
+  readonly failsOver: boolean;
+  /** Whether it would go on writing to a master that Sentinel has replaced. */
+  readonly missesFailover: boolean;
   /** Redis keeps keys apart by database, but not channels. */
   readonly database: number;
   evalSha(sha: string, keys: string[], args: Argument[]): Promise<unknown>;
   eval(source: string, keys: string[], args: Argument[]): Promise<unknown>;
   /** The node of a Cluster that serves this slot, as far as the client knows. */
   addressOf(slot: number): string | undefined;
-  /** Opens a connection of our own. */
+  /** Opens a connection of our own, which finds the masters afresh. */
+  duplicate(): Duplicate;
+}
+
+/** It is used either for commands or for messages. */
+export interface Duplicate {
+  driver: Driver;
+  connected: Promise<unknown>;
   listen(onMessage: (channel: string, message: string) => void): Listening;
+  close(): void;
 }
 
 export interface Listening {
   subscribe(channels: string[]): Promise<unknown>;
   unsubscribe(channels: string[]): Promise<unknown>;
-  close(): void;
 }
 
 type NodeRedisEval = (
@@ -50,7 +61,7 @@ type IoRedisEval = (script: string, keyCount: number, rest: Argument[]) => Promi
 
 interface IoRedis {
   isCluster: boolean;
-  options: { db?: number };
+  options: { db?: number; sentinels?: unknown; failoverDetector?: boolean };
   slots?: (string[] | undefined)[];
   evalshaBuffer: IoRedisEval;
   evalBuffer: IoRedisEval;
@@ -58,6 +69,7 @@ interface IoRedis {
   on(event: 'error' | 'message', listener: (channel: string, message: string) => void): unknown;
   subscribe(...channels: string[]): Promise<unknown>;
   unsubscribe(...channels: string[]): Promise<unknown>;
+  ping(): Promise<unknown>;
   disconnect(): void;
 }
 
@@ -77,20 +89,30 @@ export function driverFor(client: RedisClient): Driver {
 
 function nodeRedisDriver(client: NodeRedis): Driver {
   const binary = client.withTypeMapping({ [BULK_STRING]: Buffer });
+  const isCluster = 'masters' in client;
   return {
-    isCluster: 'masters' in client,
+    isCluster,
+    failsOver: isCluster,
+    missesFailover: false,
     database: client.options?.database ?? 0,
     evalSha: (sha, keys, args) => binary.evalSha(sha, { keys, arguments: args }),
     eval: (source, keys, args) => binary.eval(source, { keys, arguments: args }),
     addressOf: (slot) => client.slots?.[slot]?.master.address,
-    listen(onMessage) {
+    duplicate() {
       const connection = client.duplicate({ clientSideCache: undefined });
-      connection.on('error', leaveToHeartbeat);
+      connection.on('error', ignore);
       const connected = connection.connect();
-      const listener = (message: string, channel: string) => onMessage(channel, message);
+      connected.catch(ignore);
       return {
-        subscribe: (channels) => connected.then(() => connection.subscribe(channels, listener)),
-        unsubscribe: (channels) => connection.unsubscribe(channels),
+        driver: nodeRedisDriver(connection),
+        connected,
+        listen(onMessage) {
+          const listener = (message: string, channel: string) => onMessage(channel, message);
+          return {
+            subscribe: (channels) => connected.then(() => connection.subscribe(channels, listener)),
+            unsubscribe: (channels) => connection.unsubscribe(channels),
+          };
+        },
         close() {
           if (connection.isOpen) connection.destroy();
         },
@@ -100,25 +122,36 @@ function nodeRedisDriver(client: NodeRedis): Driver {
 }
 
 function ioRedisDriver(client: IoRedis): Driver {
+  const { isCluster, options } = client;
   return {
-    isCluster: client.isCluster,
-    database: client.options.db ?? 0,
+    isCluster,
+    failsOver: isCluster || Boolean(options.sentinels),
+    missesFailover: Boolean(options.sentinels) && !options.failoverDetector,
+    database: options.db ?? 0,
     evalSha: (sha, keys, args) => client.evalshaBuffer(sha, keys.length, [...keys, ...args]),
     eval: (source, keys, args) => client.evalBuffer(source, keys.length, [...keys, ...args]),
     addressOf: (slot) => client.slots?.[slot]?.[0],
-    listen(onMessage) {
-      const queued = { enableOfflineQueue: true };
-      const connection = client.isCluster ? client.duplicate([], queued) : client.duplicate(queued);
-      connection.on('error', leaveToHeartbeat);
-      connection.on('message', onMessage);
+    duplicate() {
+      const ours = { enableOfflineQueue: true, failoverDetector: true };
+      const connection = isCluster ? client.duplicate([], ours) : client.duplicate(ours);
+      connection.on('error', ignore);
+      const connected = connection.ping();
+      connected.catch(ignore);
       return {
-        subscribe: (channels) => connection.subscribe(...channels),
-        unsubscribe: (channels) => connection.unsubscribe(...channels),
+        driver: ioRedisDriver(connection),
+        connected,
+        listen(onMessage) {
+          connection.on('message', onMessage);
+          return {
+            subscribe: (channels) => connection.subscribe(...channels),
+            unsubscribe: (channels) => connection.unsubscribe(...channels),
+          };
+        },
         close: () => connection.disconnect(),
       };
     },
   };
 }
 
-/** An error event with no listener would end the process. */
-function leaveToHeartbeat(): void {}
+/** An unheard error would end the process. Probes and heartbeats find a connection that is bad. */
+function ignore(): void {}

@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { StoreUnavailableError } from '../contract.js';
 import { warn } from '../warning.js';
 import type { Argument, Driver } from './client.js';
+import { Failover } from './failover.js';
 import { BATCH, script, type Script } from './lua/script.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 
@@ -14,7 +15,7 @@ const FIRST_VALUE = 4;
 const PROBE = script('return 1');
 const PROBE_INTERVAL_MS = 100;
 /** A client may hold a command for ever, as for a node that has been replaced. */
-const PROBE_PATIENCE_MS = 10_000;
+const PROBE_PATIENCE_MS = 2000;
 const WARNING_INTERVAL_MS = 60_000;
 
 interface Batch {
@@ -48,7 +49,7 @@ export async function inGroups<Item>(
  */
 export class Link {
   readonly shards: readonly Shard[];
-  readonly #driver: Driver;
+  readonly #failover: Failover;
   readonly #batches = new Map<Shard, Batch>();
   readonly #servers = new Map<string | undefined, Server>();
   #sendScheduled = false;
@@ -60,12 +61,16 @@ export class Link {
     prefix: string,
     readonly timeoutMs: number,
   ) {
-    this.#driver = driver;
+    this.#failover = new Failover(driver);
     this.shards = shardsFor(prefix, driver.isCluster);
   }
 
   get closed(): boolean {
     return this.#closed;
+  }
+
+  get #driver(): Driver {
+    return this.#failover.driver;
   }
 
   shardOf(owner: string): Shard {
@@ -117,6 +122,7 @@ export class Link {
 
   close(): void {
     this.#closed = true;
+    this.#failover.close();
   }
 
   #batchFor(shard: Shard): Batch {
@@ -223,6 +229,7 @@ export class Link {
 
   /** Sends one command at a time, until one is answered within the time limit. */
   async #probe(server: Server, shard: Shard): Promise<void> {
+    const startedAt = performance.now();
     while (!this.#closed) {
       const deadline = performance.now() + this.timeoutMs;
       const answer = await Promise.race([
@@ -230,6 +237,7 @@ export class Link {
         sleep(this.timeoutMs + PROBE_PATIENCE_MS, undefined, { ref: false }),
       ]);
       if (answer !== undefined && performance.now() < deadline) break;
+      if (performance.now() - startedAt > PROBE_PATIENCE_MS) await this.#failover.lookAgain();
       await sleep(PROBE_INTERVAL_MS, undefined, { ref: false });
     }
     server.outage = undefined;
