@@ -1,7 +1,19 @@
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
 import { expect, test } from '@jest/globals';
 import { buildServer } from './support/servers.js';
 import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
-import { eventsOf, HELLO, initialize, open, refusalOf, rpc, toolCall } from './support/wire.js';
+import {
+  eventsOf,
+  HELLO,
+  initialize,
+  open,
+  refusalOf,
+  rpc,
+  stateless,
+  textOf,
+  toolCall,
+} from './support/wire.js';
 
 const liveOf = (router, sessions) => sessions.map(({ id }) => router.hasLiveSession(id));
 
@@ -216,4 +228,26 @@ test('a server keeps no more of the handshake than the record does', async () =>
   const icons = [{ src: `data:image/png;base64,${'A'.repeat(100_000)}` }];
   await open(url, {}, { ...HELLO, clientInfo: { ...HELLO.clientInfo, icons } });
   expect(built[0].server.server.getClientVersion()).toEqual(HELLO.clientInfo);
+});
+
+test('neither a live session nor a pooled server keeps the request that built it', async () => {
+  const requests = [];
+  function server({ req }) {
+    requests.push(new WeakRef(req));
+    return buildServer('v2');
+  }
+  const { url } = await setUp({ server, reusable: true });
+  const headers = { Connection: 'close' };
+  const session = await open(url, headers);
+  await textOf(stateless(url, toolCall('echo'), { headers }));
+  setFlagsFromString('--expose-gc');
+  const collect = runInNewContext('gc');
+  let kept = requests;
+  // A connection takes a moment to close, and holds its last request until then.
+  for (let tries = 0; tries < 20 && kept.length > 0; tries += 1) {
+    await session.status();
+    collect();
+    kept = kept.filter((request) => request.deref());
+  }
+  expect([requests.length, kept.length]).toEqual([2, 0]);
 });

@@ -120,7 +120,7 @@ export function openingOf({ name, primed }: Resumable, cursor: number): string {
  * A pump gives up a reader that the log has overtaken. This view lets it skip to what is left, so
  * that a slow client loses old notifications and not the answer after them.
  */
-export function skippingGaps(log: Log, opened?: Promise<void>): Log {
+export function skippingGaps(log: Log, opened?: Promise<void>): Pick<Log, 'read' | 'watch'> {
   const view: Pick<Log, 'read' | 'watch'> = {
     watch: (wake) => log.watch(wake),
     async read(after) {
@@ -130,5 +130,5 @@ export function skippingGaps(log: Log, opened?: Promise<void>): Log {
       return page && { ...page, epoch: '', first: 0 };
     },
   };
-  return view as Log;
+  return view;
 }

@@ -36,7 +36,10 @@ export class Reply {
 
   /** Says that an answer will take a while, if it has not come already. */
   wait(ms = STREAM_AFTER_MS): void {
-    if (this.#awaited > 0) this.#timer ??= setTimeout(() => this.stream(), ms).unref();
+    // A handler that waits for nothing has answered by then, and costs no timer.
+    process.nextTick(() => {
+      if (this.#awaited > 0) this.#timer ??= setTimeout(() => this.stream(), ms).unref();
+    });
   }
 
   /** Switches to a stream. Undefined if the client takes none, or has left with no id to resume. */

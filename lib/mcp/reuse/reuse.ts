@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import { scopeOf } from '../../registry/caller.js';
-import { credentialsOf } from '../../registry/credentials.js';
+import { credentialHeadersOf, credentialsOf } from '../../registry/credentials.js';
 import { digestOf } from '../../registry/identity.js';
 import type { McpSettings } from '../options.js';
 import { type Answer, isList, jsonOf, type RpcRequest } from '../protocol.js';
@@ -13,7 +13,7 @@ const MAX_ANSWERS = 10_000;
 
 /** What a reusable server was built for, and when. */
 export interface Stamp {
-  /** A hash of all that it may depend on. Nothing is shared between two keys. */
+  /** All that it may depend on, as text. Nothing is shared between two keys. */
   key: string;
   /** How many list changes there had been. What it says after a later one is not kept. */
   generation: number;
@@ -63,12 +63,14 @@ export class Reuse {
 
   /** `client` tells apart the clients that may be answered differently. */
   answer({ key }: Stamp, client: string, request: RpcRequest): string | undefined {
-    return isCacheable(request) ? this.#answers.get(request.method + key + client) : undefined;
+    return isCacheable(request)
+      ? this.#answers.get(request.method + digestOf(key) + client)
+      : undefined;
   }
 
   keep(stamp: Stamp, client: string, request: RpcRequest, { result }: Answer): void {
     const json = isCacheable(request) && this.isCurrent(stamp) && jsonOf(result);
-    if (json) this.#answers.set(request.method + stamp.key + client, json);
+    if (json) this.#answers.set(request.method + digestOf(stamp.key) + client, json);
   }
 
   answerInSession(session: SessionView, visit: Visit, request: RpcRequest): string | undefined {
@@ -112,12 +114,14 @@ export class Reuse {
  * key. So are the claims, since a gateway or a database can change them under one credential.
  */
 function keyOf({ req, mount, caller, authInfo, access }: Visit): string {
-  const credentials = credentialsOf(req);
-  const who = [caller.owner, scopeOf(caller), credentials.owner, credentials.cookies, access.kind];
+  const { headers } = req;
+  // With no cookies to sift, the headers as they stand save a hash.
+  const credentials = headers.cookie ? credentialsOf(req) : credentialHeadersOf(headers).lines;
+  const who = JSON.stringify([mount, caller.owner, scopeOf(caller), credentials, access.kind]);
   // Some verifiers work the expiry out afresh for each request.
   const claims = jsonOf(authInfo && { ...authInfo, expiresAt: undefined }) ?? authInfo?.token;
   const user = jsonOf((req as { user?: unknown }).user);
-  return digestOf(`${JSON.stringify([mount, who])}\n${claims}\n${user}`);
+  return `${who}\n${claims}\n${user}\n`;
 }
 
 function clientOf({ record: { fields } }: SessionView): string {

@@ -140,7 +140,7 @@ export class GetStream {
       watch: () => () => {},
     };
     const encode = (page: LogPage) => this.#encode(page as Unread);
-    const pump = new Pump(view as Log, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
+    const pump = new Pump(view, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
     this.#open = { visit, pump };
 
     await pump.done;
