@@ -57,6 +57,10 @@ export class Claim {
     return this.#progress.state !== 'released' && !this.#log?.broken;
   }
 
+  get #saved(): Promise<void> {
+    return this.#saving ?? Promise.resolve();
+  }
+
   get #active(): boolean {
     return this.#progress.state === 'running' || this.#progress.state === 'accepted';
   }
@@ -87,8 +91,8 @@ export class Claim {
   }
 
   /** Stores the answer, with its last chunk. Never rejects: a failed save is repeated later. */
-  async end(chunk: string | Uint8Array = ''): Promise<void> {
-    if (!this.#active) return this.#saving;
+  end(chunk: string | Uint8Array = ''): Promise<void> {
+    if (!this.#active) return this.#saved;
     const { token, request } = this.lease;
     const head = this.#head ?? '';
     const upload = this.#upload;
@@ -105,16 +109,16 @@ export class Claim {
   }
 
   /** The work is over and took effect, but its answer can never be replayed. */
-  async lose(): Promise<void> {
-    if (!this.#active) return this.#saving;
+  lose(): Promise<void> {
+    if (!this.#active) return this.#saved;
     this.#log?.abort().catch(ignore);
     const { token, request } = this.lease;
     return this.#finish({ state: 'lost', token, request });
   }
 
   /** Lets the work run again. */
-  async release(): Promise<void> {
-    if (this.#progress.state === 'released') return this.#saving;
+  release(): Promise<void> {
+    if (this.#progress.state === 'released') return this.#saved;
     this.#progress = { state: 'released' };
     this.onReleased?.();
     this.#restartExpiry();

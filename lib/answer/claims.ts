@@ -120,7 +120,13 @@ export class Claims implements Part {
     this.#pinnedForAddresses += pin;
     try {
       const written = await lease.take();
-      if (written.outcome === 'written') return await this.#open(lease, pin);
+      if (written.outcome === 'written') {
+        // Only now is it known to be no replay, which a caller at its limit still gets.
+        const claim = this.#open(lease, pin);
+        if (claim) return { outcome: 'claimed', claim };
+        await lease.surrender();
+        return { outcome: 'too-many' };
+      }
       if (written.outcome === 'full') return { outcome: 'full' };
       // A duplicate in this process may have won while the store was answering.
       const stored = written.fields as Stored;
@@ -136,21 +142,18 @@ export class Claims implements Part {
     }
   }
 
-  /** Only now is it known to be no replay, which a caller at its limit still gets. */
-  async #open(lease: Lease, pin: number): Promise<Admission> {
+  /** Undefined if too much is running already. */
+  #open(lease: Lease, pin: number): Claim | undefined {
     const { id, budgetOwner } = lease.work;
     const giveBack = this.#running.take(budgetOwner);
-    if (!giveBack) {
-      await lease.surrender();
-      return { outcome: 'too-many' };
-    }
+    if (!giveBack) return undefined;
     const claim = new Claim(this.core, lease, this.#onChange);
     this.#pinnedForAddresses += pin;
     this.#unsettled.set(claim, () => (giveBack(), (this.#pinnedForAddresses -= pin)));
     this.#byId.get(id)?.disown();
     this.#byId.set(id, claim);
     this.#startTending();
-    return { outcome: 'claimed', claim };
+    return claim;
   }
 
   /** What a duplicate gets, whether the record is the store's or that of a `local` claim. */

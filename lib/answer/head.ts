@@ -34,13 +34,13 @@ export function encodeHead(
     .toLowerCase()
     .split(/\s*,\s*/);
   const kept: Head[2] = [];
-  for (const name in headers) {
+  for (const name of Object.keys(headers)) {
     const value = headers[name]!;
     const skipped =
       value === earlier[name] || NEVER_REPLAYED.test(name) || hopByHop?.includes(name);
     if (!skipped) kept.push([name, value]);
   }
-  for (const name in earlier) if (!(name in headers)) kept.push([name, null]);
+  for (const name of Object.keys(earlier)) if (!(name in headers)) kept.push([name, null]);
   return JSON.stringify([status, phrase, kept] satisfies Head);
 }
 

@@ -56,7 +56,7 @@ export class Lease {
   readonly request: string;
   /** False once the record is another's, or its session has ended. */
   held = true;
-  readonly #startedAt = performance.now();
+  readonly #startedAt: number;
 
   constructor(
     private readonly core: Core,
@@ -66,6 +66,7 @@ export class Lease {
   ) {
     this.token = `${core.instanceId}:${++serial}`;
     this.request = work.request;
+    this.#startedAt = core.store.shared ? performance.now() : Infinity;
   }
 
   get log(): Log {

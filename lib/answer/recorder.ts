@@ -39,9 +39,11 @@ export class Recorder implements DisconnectHooks {
     this.#unwatch = watchClient(res, this);
     const writer = res as unknown as Writer;
     const { writeHead, write, end } = writer;
-    writer.writeHead = (...args) => this.#writeHead(writeHead, args);
-    writer.write = (...args) => this.#write(write, args);
-    writer.end = (...args) => this.#end(end, args);
+    // V8 puts a function literal that is assigned to a property in its old generation, where it
+    // would keep the whole request alive until a full collection. A bound function dies young.
+    writer.writeHead = this.#writeHead.bind(this, writeHead);
+    writer.write = this.#write.bind(this, write);
+    writer.end = this.#end.bind(this, end);
     res.on('close', () => this.#onClose());
 
     const { upload } = options;
@@ -66,7 +68,7 @@ export class Recorder implements DisconnectHooks {
     this.claim.removeReader();
   }
 
-  #writeHead(writeHead: Method, args: unknown[]): unknown {
+  #writeHead(writeHead: Method, ...args: unknown[]): unknown {
     if (this.#state !== 'waiting') return writeHead.apply(this.res, args);
     // Read first: earlier middleware adds its own headers during the call, which may also throw.
     const head = headOf(this.res, args);
@@ -77,7 +79,7 @@ export class Recorder implements DisconnectHooks {
     return result;
   }
 
-  #write(write: Method, args: unknown[]): unknown {
+  #write(write: Method, ...args: unknown[]): unknown {
     const { res, claim } = this;
     const chunk = chunkOf(args);
     if (chunk !== undefined && this.#records(chunk)) {
@@ -92,7 +94,7 @@ export class Recorder implements DisconnectHooks {
     return write.apply(res, args);
   }
 
-  #end(end: Method, args: unknown[]): unknown {
+  #end(end: Method, ...args: unknown[]): unknown {
     const { res } = this;
     const chunk = !args[0] || typeof args[0] === 'function' ? '' : chunkOf(args);
     if (chunk !== undefined && this.#records(chunk)) this.#finish(chunk, true);

@@ -39,12 +39,8 @@ describeRedis('keyed streams on three processes', () => {
     const { followers } = await followed();
     const charge = ({ url }) => start(`${url}/charge`, { key: 'charge' });
     charge(fleet.one);
-    await until(
-      async () => (await fleet.two.post('/health')).ok && fleet.reported('ran').length > 1,
-    );
-    // Only a record that Redis holds can refuse another body elsewhere.
-    await start(`${fleet.two.url}/charge`, { key: 'charge', body: {} }).done;
-    await fleet.one.post('/health');
+    const accepted = (record) => record.includes('accepted');
+    await until(async () => (await fleet.storedRecords()).filter(accepted).length === 2);
     await fleet.one.kill();
 
     for (const { done } of followers) await expect(done).rejects.toThrow('aborted');
