@@ -1,7 +1,7 @@
 import { expect, jest, test } from '@jest/globals';
 import fc from 'fast-check';
 import { memoryStore } from 'sessionward';
-import { describeRedis, startCluster, until, useRedis } from '../../support/redis.js';
+import { describeRedis, startCluster, startRedis, until, useRedis } from '../../support/redis.js';
 import { readAll } from '../read-log.js';
 import { unreliable } from '../redis/unreliable.js';
 
@@ -111,7 +111,10 @@ test("the memory store's logs agree with the reference", async () => {
   await expect(agreement([memoryStore()], {}, 150)).resolves.toBeUndefined();
 }, 60_000);
 
-for (const [name, start] of [['one Redis server'], ['a Cluster', startCluster]]) {
+for (const [name, start] of Object.entries({
+  'one server': startRedis,
+  'a Cluster': startCluster,
+})) {
   describeRedis(`logs on ${name}`, () => {
     const redis = useRedis(start);
 

@@ -134,7 +134,7 @@ describeRedis('one server', () => {
       expect(undeclared).toEqual([]);
       const used = new Set(scripts.flatMap(operationsOf));
       const defined = Array.from(BATCH.source.matchAll(/function ops\.(\w+)/g), ([, name]) => name);
-      expect([...used].sort()).toEqual(defined.sort());
+      expect(used).toEqual(new Set(defined));
       const lives = await Promise.all(
         (await keys()).map((key) => redis.server.command('PTTL', key)),
       );

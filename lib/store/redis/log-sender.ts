@@ -5,6 +5,10 @@ import { LOGS, sessionIndex } from './items.js';
 import type { Ledger } from './ledger.js';
 import type { Link } from './link.js';
 
+/** An open log is weighed again once it has changed by this much, or after this long. */
+const REWEIGH_BYTES = 4096;
+const REWEIGH_MS = 60_000;
+
 export interface LogName {
   owner: string;
   /** Its owner and key, by `nameOf`. */
@@ -38,6 +42,7 @@ type Reply = [stamp: number, epoch: Buffer, state: Buffer, ...figures: number[]]
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
   readonly instanceId = newVersion();
+  readonly #weighed = new WeakMap<LogName, { size: number; at: number }>();
 
   constructor(
     private readonly link: Link,
@@ -46,7 +51,8 @@ export class LogSender {
   ) {}
 
   /** Resolves to undefined if the log has been removed. */
-  async send({ owner, id }: LogName, terms: LogTerms, piece: Piece): Promise<Receipt | undefined> {
+  async send(name: LogName, terms: LogTerms, piece: Piece): Promise<Receipt | undefined> {
+    const { owner, id } = name;
     const { kind, session } = terms;
     const { epoch, chunks, ...place } = piece;
     const names = [`${LOGS}:${id}`, `${LOGS}:${id}:content`];
@@ -67,8 +73,22 @@ export class LogSender {
 
     const [stamp, version, state, ...figures] = reply;
     const [last = 0, size = 0, ttlMs = 0, followed] = figures.map(Number);
-    const entry = { owner, id, stamp: Number(stamp), version: String(version), ttlMs };
-    this.ledger.note({ ...entry, bytes: BYTES_PER_LOG + size, pinned: false });
-    return { state: String(state) as LogPage['state'], last, followed: followed === 1 };
+    const receipt = { state: String(state) as LogPage['state'], last, followed: followed === 1 };
+    // The expiry of any other log moves with each write, and the ledger must follow it.
+    const expiryIsFar = kind !== 'shared' && receipt.state === 'open';
+    if (!expiryIsFar || this.#needsWeighing(name, size)) {
+      const entry = { owner, id, stamp: Number(stamp), version: String(version), ttlMs };
+      this.ledger.note({ ...entry, bytes: BYTES_PER_LOG + size, pinned: false });
+    }
+    return receipt;
+  }
+
+  #needsWeighing(name: LogName, size: number): boolean {
+    const at = performance.now();
+    const last = this.#weighed.get(name);
+    if (last && Math.abs(size - last.size) < REWEIGH_BYTES && at - last.at < REWEIGH_MS)
+      return false;
+    this.#weighed.set(name, { size, at });
+    return true;
   }
 }
