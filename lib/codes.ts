@@ -87,6 +87,7 @@ export const WARNING_CODES = [
   'verify_token_mismatch',
   'listener_failed',
   'end_session_failed',
+  'close_timed_out',
   'subscribe_failed',
   'subscriber_failed',
   'untrusted_proxy',

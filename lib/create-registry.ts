@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { Sessions } from './harness/sessions.js';
-import { callback, parseOptions } from './options.js';
+import { callback, parseOptions, timerMs } from './options.js';
 import { UNKNOWN_ADDRESS } from './registry/address.js';
 import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './registry/caller.js';
 import { Core, type Snapshot } from './registry/core.js';
@@ -34,8 +34,13 @@ const schema = z.strictObject({
   now: callback<() => number>().optional(),
 });
 
+const closeSchema = z.strictObject({
+  /** Inside the 30 s that Kubernetes and most platforms allow between SIGTERM and SIGKILL. */
+  timeoutMs: timerMs.or(z.literal(0)).default(25_000),
+});
+
 /**
- * Creates the state that the four parts share.
+ * Creates the state that all the parts share.
  *
  * @example
  * const registry = createRegistry();
@@ -64,7 +69,10 @@ export function createRegistry(options?: RegistryOptions): Registry {
     },
     snapshot: () => takeSnapshot(core),
     reset: () => core.reset(),
-    close: () => (closing ??= core.close()),
+    async close(given) {
+      const { timeoutMs } = parseOptions('registry.close', closeSchema, given);
+      await (closing ??= core.close(timeoutMs));
+    },
   };
   cores.set(registry, core);
   return registry;

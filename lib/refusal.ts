@@ -32,3 +32,9 @@ export function storeUnavailable(): Refusal<'store_unavailable'> {
   const detail = "The server's store is unavailable. Try again shortly.";
   return new Refusal('store_unavailable', detail, { retryAfterMs: 1000 });
 }
+
+export const SHUTTING_DOWN = new Refusal(
+  'shutting_down',
+  'This server is shutting down, and has not begun the request. Send it again.',
+  { retryAfterMs: 1000 },
+);

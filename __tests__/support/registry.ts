@@ -5,7 +5,8 @@ import { createRegistry } from 'sessionward';
 const registries = new Set();
 
 afterEach(async () => {
-  await Promise.all([...registries].map((registry) => registry.close()));
+  // Many tests leave a handler running on purpose.
+  await Promise.all([...registries].map((registry) => registry.close({ timeoutMs: 0 })));
   registries.clear();
   jest.restoreAllMocks();
 });

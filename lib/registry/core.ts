@@ -35,6 +35,12 @@ export interface Part {
   /** Adds the part's own figures. */
   report?(snapshot: Snapshot): Awaitable<void>;
   reset?(): Awaitable<void>;
+  /**
+   * Called as `draining` is set. The part refuses new work and lets go of mere readers, and this
+   * resolves once its running work has ended and been saved.
+   */
+  drain?(): Awaitable<void>;
+  /** Stops whatever is left, after the drain or when its time is up. */
   close?(): Awaitable<void>;
 }
 
@@ -50,6 +56,8 @@ export class Core {
   /** Tells this registry's published messages from those of other instances. */
   readonly instanceId = randomUUID();
   readonly warnings = new Warnings();
+  /** The registry is closing or closed, and takes no new work. */
+  draining = false;
   readonly callers: Callers;
   readonly decisions: Decisions;
   readonly announcedCalls: AnnouncedCalls;
@@ -134,8 +142,17 @@ export class Core {
     await this.store.clear();
   }
 
-  async close(): Promise<void> {
+  async close(timeoutMs: number): Promise<void> {
+    this.draining = true;
+    let timer: NodeJS.Timeout | undefined;
+    const timeUp = new Promise((resolve) => (timer = setTimeout(resolve, timeoutMs, 'time up')));
     try {
+      const drained = Promise.allSettled([...this.#parts].map(async (part) => part.drain?.()));
+      if ((await Promise.race([drained, timeUp])) === 'time up') {
+        const message = `Work was still running ${timeoutMs} ms after close(), and is being stopped.`;
+        this.warnings.warn('close_timed_out', message);
+      }
+      clearTimeout(timer);
       await this.eachPart((part) => part.close?.());
     } finally {
       this.#ended?.cancel();

@@ -17,8 +17,11 @@ export interface Registry {
   snapshot(): Promise<Snapshot>;
   /** Empties everything. */
   reset(): Promise<void>;
-  /** Ends streams, closes MCP servers and stops timers. Safe to call twice. */
-  close(): Promise<void>;
+  /**
+   * Refuses new work, and waits for running work to end and be saved. What is left after
+   * `timeoutMs`, by default 25 s, is stopped. Safe to call twice.
+   */
+  close(options?: { timeoutMs?: number }): Promise<void>;
 }
 
 export const cores = new WeakMap<Registry, Core>();

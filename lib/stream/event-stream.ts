@@ -2,7 +2,7 @@ import type { Request, Response } from 'express';
 import { z } from 'zod';
 import { sendProblem } from '../http/respond.js';
 import { optionError, parseOptions, positiveInteger, timerMs } from '../options.js';
-import { Refusal, storeUnavailable } from '../refusal.js';
+import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../refusal.js';
 import type { Core } from '../registry/core.js';
 import { idOf } from '../registry/identity.js';
 import { type Registry, registryOption } from '../registry/registry.js';
@@ -75,7 +75,8 @@ export function eventStream(options?: EventStreamOptions): EventStream {
     // A viewer may come before the first event, and has to find a log to follow.
     await writer.flush();
     const page = await log.read(Infinity);
-    if (!page || viewers.closed) return storeUnavailable();
+    if (!page) return storeUnavailable();
+    if (id !== undefined && core.draining) return SHUTTING_DOWN;
     const seen = lastSeen(req, page);
     // 204 is what tells an EventSource to stop reconnecting.
     if (page.state === 'ended' && seen === page.last) return void res.status(204).end();

@@ -101,7 +101,8 @@ export class Pump {
     this.#releaseProducers();
     if (!this.#congested || this.#end === 'left') return this.#end;
     // A polite end would wait for as long as a stalled client cares to keep the socket.
-    res.destroy();
+    // With no error, HTTP/2 would reset the stream with NO_ERROR, which reads as its end.
+    res.destroy(res.req.httpVersionMajor === 2 ? new Error('The reader fell behind.') : undefined);
     return 'left';
   }
 

@@ -3,7 +3,6 @@ import type { Pump } from './pump.js';
 
 /** The viewers that this process serves, by the id of their stream. */
 export class Viewers implements Part {
-  closed = false;
   readonly #pumps = new Map<string | undefined, Set<Pump>>();
 
   count(id: string | undefined): number {
@@ -19,8 +18,7 @@ export class Viewers implements Part {
   }
 
   /** Each viewer resumes on another instance. */
-  close(): void {
-    this.closed = true;
+  drain(): void {
     for (const pumps of this.#pumps.values()) for (const pump of pumps) pump.stop();
   }
 }

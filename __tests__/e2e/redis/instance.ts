@@ -24,6 +24,6 @@ void connect(library, { port }).then(({ client, disconnect }) => {
   // Nothing calls `exit`: once these are closed, the process must end by itself.
   process.once('disconnect', () => {
     server.close().closeAllConnections();
-    void registry.close().then(disconnect);
+    void registry.close({ timeoutMs: 500 }).then(disconnect);
   });
 });
