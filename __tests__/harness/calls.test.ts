@@ -42,7 +42,9 @@ describe.each(HARNESSES)('the payloads recorded from %s', (harness) => {
     const write = { claude: 'Write', codex: 'apply_patch', gemini: 'write_file' }[harness];
     const plan = harness === 'gemini' ? 'mcp_brain_plan' : 'mcp__brain__plan';
     const failure = { claude: `PostToolUseFailure.${plan}`, gemini: `${post}.${plan}.2` }[harness];
-    const reason = 'The "plan" gate blocks this call. Call plan first.';
+    const reason = expect.stringMatching(
+      /^The "plan" gate blocks this call\. .* Call plan first\.$/,
+    );
     const hookSpecificOutput = {
       hookEventName: 'PreToolUse',
       permissionDecision: 'deny',

@@ -6,7 +6,9 @@ const REPORTING = ['claude', 'gemini'];
 describe.each(HARNESSES)('%s', (harness) => {
   test('is blocked, with the hint, until the prerequisite has succeeded', async () => {
     const agent = (await guardedApp({ gates: [PLAN] })).as(harness);
-    expect((await agent.write()).denial).toBe('The "plan" gate blocks this call. Call plan first.');
+    expect((await agent.write()).denial).toBe(
+      'The "plan" gate blocks this call. It matched a write to a.txt. Call plan first.',
+    );
 
     const plan = await agent.mcp('plan');
     expect(plan.answer).toEqual({});
@@ -146,7 +148,7 @@ describe('a denial says what to change', () => {
   });
 
   test.each([
-    ['PowerShell', '$env:CI = 1; npm test'],
+    ['PowerShell', '$ci = 1; npm test'],
     ['Bash', 'npm --loglevel warn test'],
   ])('where %s ran `%s`, which only may be the prerequisite', async (tool_name, command) => {
     const agent = await setUp();

@@ -131,7 +131,7 @@ describe('the generated command', () => {
 });
 
 test.each([
-  ['cursor', { url }, 'one of claude, codex, gemini'],
+  ['aider', { url }, 'one of claude, codex, gemini'],
   ['codex', { url: 'localhost:3000/hooks' }, 'http or https URL'],
   ['codex', { url: 'https://ann:secret@example.com' }, '"tokenEnv"'],
   ['codex', { url, tokenEnv: 'A; rm' }, 'name of a variable'],

@@ -15,9 +15,9 @@ async function setUp(gates) {
 
 test("know the three harnesses' tool names, and open on a reported success", async () => {
   const { post, check } = await setUp([PLAN]);
-  const denied = { allow: false, reason: 'The "plan" gate blocks this call.', hint: PLAN.hint };
   for (const tool of ['Edit', 'apply_patch', 'write_file', 'write']) {
-    expect(await check(tool)).toEqual(denied);
+    const reason = `The "plan" gate blocks this call. It matched the ${tool} tool.`;
+    expect(await check(tool)).toEqual({ allow: false, reason, hint: PLAN.hint });
   }
   for (const outcome of ['failure', 'unknown', undefined]) {
     await post('/post-tool', { tool: 'plan', outcome }).expect(200, {});

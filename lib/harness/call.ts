@@ -1,19 +1,22 @@
 import { Refusal } from '../refusal.js';
 import type { Caller } from '../registry/caller.js';
-import type { Payload, Tool, ToolKind } from './dialects/dialect.js';
+import type { Payload, ToolKind } from './dialects/dialect.js';
 import { dialectNamed } from './dialects/index.js';
 import type { ToolEvent } from './event.js';
+import { compiled, type Matcher } from './gates/matcher.js';
 import {
   isWindowsPath,
-  namesOf,
-  offsetsUnder,
+  PATHS_TOO_LONG,
+  pathsFit,
   pathsInInput,
   pathsInPatch,
   resolvePath,
-  resolvePaths,
 } from './paths.js';
+import { Project } from './project.js';
 import type { Session } from './sessions.js';
 import { commandsOf, type ShellCommand } from './shell/commands.js';
+import type { Change } from './shell/writes.js';
+import { commandIn, folderIn, isTextList, patchIn, type Tool } from './tools.js';
 
 /** Twice what Linux lets a harness pass to `bash -c`. */
 const MAX_LINE_LENGTH = 256 * 1024;
@@ -25,7 +28,7 @@ const UNNAMED_HARNESS = 'other';
 
 /** One tool call, in the same terms for every harness. */
 export interface ToolCall {
-  /** `claude`, `codex`, `gemini`, or what another harness calls itself. */
+  /** A name that `hookConfig` takes, such as `claude`, or what another harness calls itself. */
   readonly harness: string;
   readonly caller: Caller;
   /** The harness's name for the tool. For an MCP tool, its bare name. */
@@ -37,58 +40,81 @@ export interface ToolCall {
   readonly input: Readonly<Record<string, unknown>>;
   /** The words of each command in a shell line: `[['cd', 'x'], ['git', 'push']]`. */
   readonly commands: readonly (readonly string[])[];
-  /** The files that the call names, resolved against `cwd`, with forward slashes. */
+  /** The files that the tool names or the line changes, resolved, with forward slashes. */
   readonly paths: readonly string[];
   readonly cwd: string | undefined;
   /** Aborts when the rules run out of time, or the harness stops waiting for them. */
   readonly signal: AbortSignal;
+  /**
+   * Whether a gate with this matcher in `blocks` would stop the call.
+   *
+   * @example
+   * call.matches({ command: 'deploy' }); // also for ./deploy and bash bin/deploy
+   */
+  readonly matches: (matcher: Matcher) => boolean;
 }
 
-/** One thing that a call does: a command, a file, or with neither, all that it does. */
+/**
+ * One thing that a call does. It is a command of a shell line, a change that such a command makes,
+ * a file that a tool names, or with none of these, all that the call does.
+ */
 export interface Step {
   command?: ShellCommand;
-  path?: string;
+  change?: Change;
+  path?: string | undefined;
   /** The offsets in `path` from which a glob is tried. */
-  roots?: number[];
+  roots?: number[] | undefined;
+}
+
+/** What all the steps of a call have in common. */
+interface Setting {
+  caller: Caller;
+  harness: string;
+  cwd: string | undefined;
+  project: Project;
+  grammar: 'bash' | 'powershell';
 }
 
 /** The `session` fills in what the event leaves out. It is absent while the store is down. */
 export function callOf(event: ToolEvent, caller: Caller, session?: Session): Call | Refusal {
   const { tool, input, harness = session?.harness ?? UNNAMED_HARNESS, cwd = session?.cwd } = event;
-  const line = tool.kind === 'shell' ? lineOf(input) : undefined;
-  if (line instanceof Refusal) return line;
-  const commands = line === undefined ? [] : commandsOf(line, grammarOf(tool.name, harness, cwd));
-  const paths = line === undefined ? pathsOfTool(tool, input, cwd) : patchedBy(line, commands, cwd);
-  if (paths instanceof Refusal) return paths;
-
-  const steps = commands
-    .map((command): Step => ({ command }))
-    .concat(fileSteps(paths, cwd, session));
-  return new Call(event, caller, harness, cwd, steps.length > 0 ? steps : [{}]);
+  const project = new Project(session?.cwd, cwd, session !== undefined);
+  const setting = { caller, harness, cwd, project, grammar: grammarOf(tool.name, harness, cwd) };
+  const inLine = tool.acts === 'shell' ? stepsOfLine(input, setting) : [];
+  if (inLine instanceof Refusal) return inLine;
+  const named = tool.kind === 'shell' ? [] : stepsOfFiles(tool, input, setting);
+  if (named instanceof Refusal) return named;
+  const steps = named.length > 0 ? inLine.concat(named) : inLine;
+  return new Call(tool, input, setting, steps.length > 0 ? steps : [{}]);
 }
 
 export class Call implements ToolCall {
+  readonly harness: string;
+  readonly caller: Caller;
   readonly tool: string;
   readonly server: string | undefined;
   readonly kind: ToolKind;
-  readonly input: Payload;
   readonly commands: string[][] = [];
   readonly paths: string[] = [];
+  readonly cwd: string | undefined;
+  readonly matches = (matcher: Matcher) => compiled(matcher).hitsOf(this).length > 0;
   #controller: AbortController | undefined;
 
   constructor(
-    { tool, input }: ToolEvent,
-    readonly caller: Caller,
-    readonly harness: string,
-    readonly cwd: string | undefined,
+    readonly used: Tool,
+    readonly input: Payload,
+    readonly setting: Setting,
     readonly steps: Step[],
   ) {
-    this.tool = tool.name;
-    this.server = tool.server;
-    this.kind = tool.kind;
-    this.input = input;
-    for (const { command, path } of steps) {
-      if (command?.words.length) this.commands.push(command.words);
+    this.harness = setting.harness;
+    this.caller = setting.caller;
+    this.tool = used.name;
+    this.server = used.server;
+    this.kind = used.kind;
+    this.cwd = setting.cwd;
+    for (const { command, change, path } of steps) {
+      if (command?.words.length && (!change || steps.length === 1))
+        this.commands.push(command.words);
       if (path !== undefined) this.paths.push(path);
     }
   }
@@ -101,64 +127,70 @@ export class Call implements ToolCall {
     (this.#controller ??= new AbortController()).abort();
   }
 
+  /** An MCP tool that writes a file is of both kinds. */
+  isOfKind(kind: ToolKind): boolean {
+    return kind === this.kind || kind === this.used.acts || (kind === 'mcp' && !!this.server);
+  }
+
   /** The call as it would be if this step were all that it did. */
-  narrowedTo({ command, path }: Step): ToolCall {
+  narrowedTo(step: Step): ToolCall {
     if (this.steps.length === 1) return this;
-    const { harness, caller, tool, server, kind, cwd, signal } = this;
-    const input = command ? { command: command.words.join(' ') } : this.input;
-    const commands = command ? [command.words] : [];
-    const paths = path === undefined ? [] : [path];
-    return { harness, caller, tool, server, kind, input, commands, paths, cwd, signal };
+    const input = step.command ? { command: step.command.words.join(' ') } : this.input;
+    return new Call(this.used, input, this.setting, [step]);
   }
 }
 
-function lineOf(input: Payload): string | Refusal | undefined {
-  const command = input.command ?? input.cmd ?? undefined;
-  const line = Array.isArray(command) ? lineOfWords(command) : command;
-  if (line === undefined) return undefined;
+function stepsOfLine(input: Payload, { harness, project, grammar }: Setting): Step[] | Refusal {
+  const line = lineOf(commandIn(input));
+  if (typeof line !== 'string') return line ?? [];
+  const given = folderIn(input);
+  if (given !== undefined && !pathsFit([given])) return PATHS_TOO_LONG;
+  const commands = commandsOf(line, {
+    grammar,
+    folder: given === undefined ? project.cwd : resolvePath(given, project.cwd),
+    project: project.folder,
+    ignoresErrexit: dialectNamed(harness)?.ignoresErrexit === true,
+  });
+  const changed = commands.flatMap(({ changes }) => changes);
+  if (!pathsFit(changed.map(({ path }) => path))) return PATHS_TOO_LONG;
+
+  const steps: Step[] = [];
+  for (const command of commands) {
+    steps.push({ command });
+    for (const change of command.changes) {
+      if (project.isScratch(change.path)) continue;
+      const path = change.how === 'within' ? undefined : change.path;
+      steps.push({ command, change, path, roots: path ? project.rootsOf(path) : undefined });
+    }
+  }
+  return steps;
+}
+
+function stepsOfFiles({ acts }: Tool, input: Payload, { project }: Setting): Step[] | Refusal {
+  const writes = acts === 'write';
+  const paths = pathsInPatch((writes && patchIn(input)) || '').concat(pathsInInput(input, writes));
+  if (!pathsFit(paths, project.cwd)) return PATHS_TOO_LONG;
+  return paths.map((given) => {
+    const path = resolvePath(given, project.cwd);
+    return { path, roots: project.rootsOf(path) };
+  });
+}
+
+function lineOf(command: unknown): string | Refusal | undefined {
+  if (command === undefined) return undefined;
+  const line = isTextList(command) ? lineOfWords(command) : command;
   if (typeof line !== 'string') return new Refusal('malformed_event', 'The command is not text.');
   return line.length <= MAX_LINE_LENGTH ? line : LINE_TOO_LONG;
 }
 
-function lineOfWords(words: unknown[]): string | null {
-  if (!words.every((word) => typeof word === 'string')) return null;
+function lineOfWords(words: string[]): string {
   // Quoting may make text four times as long, so what is too long already is left as it is.
   const plain = words.join(' ');
   if (plain.length > MAX_LINE_LENGTH) return plain;
   return words.map((word) => `'${word.replaceAll("'", `'\\''`)}'`).join(' ');
 }
 
-function grammarOf(tool: string, harness: string, cwd = ''): 'bash' | 'powershell' {
+function grammarOf(tool: string, harness: string, cwd = ''): Setting['grammar'] {
   if (/^powershell$/i.test(tool)) return 'powershell';
   return isWindowsPath(cwd) && !dialectNamed(harness)?.bashOnWindows ? 'powershell' : 'bash';
-}
-
-function pathsOfTool({ name, kind }: Tool, input: Payload, cwd?: string): string[] | Refusal {
-  if (kind === 'shell') return [];
-  const texts = /^apply_patch$/i.test(name) ? [input.command, input.input, input.patch] : [];
-  const patch = texts.find((text) => typeof text === 'string') ?? '';
-  return resolvePaths(pathsInPatch(patch).concat(pathsInInput(input)), cwd);
-}
-
-/** Codex also applies a patch that the model sends as a shell command, alone or after one `cd`. */
-function patchedBy(line: string, commands: ShellCommand[], cwd?: string): string[] | Refusal {
-  const index = commands.findIndex(({ program }) => /^apply_?patch$/.test(program));
-  if (index < 0) return [];
-  const before = commands[index - 1];
-  const folder = before?.program === 'cd' ? resolvePath(before.words[1] ?? '.', cwd) : cwd;
-  return resolvePaths(pathsInPatch(line), folder);
-}
-
-/**
- * Claude Code's `cwd` follows a `cd`, so globs are also tried from where the session began. While
- * the store is down, that could be any folder above.
- */
-function fileSteps(paths: string[], cwd: string | undefined, session?: Session): Step[] {
-  if (paths.length === 0) return [];
-  const folders = cwd === undefined ? [] : [...new Set([cwd, session?.cwd ?? cwd])].map(namesOf);
-  return paths.map((path) => {
-    const under = (names: string[]) =>
-      offsetsUnder(names, path).slice(session ? names.length - 1 : 0);
-    return { path, roots: [0].concat(...folders.map(under)) };
-  });
 }

@@ -9,11 +9,11 @@ import {
   type Outcome,
   type Payload,
   type Phase,
-  type Tool,
-  type ToolKind,
+  TOOL_KINDS,
 } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { MAX_PATH_LENGTH } from './paths.js';
+import { judgeTool, type Tool, type ToolKinds, toolNamed } from './tools.js';
 
 const MAX_NAME_LENGTH = 512;
 
@@ -27,6 +27,8 @@ interface Sender {
   harness: string | undefined;
   session: string | undefined;
   agent: string | undefined;
+  /** The session that started this one, where a subagent has a session of its own. */
+  parent: string | undefined;
   cwd: string | undefined;
 }
 
@@ -41,16 +43,11 @@ export type HookEvent =
   | (ToolEvent & { phase: 'pre' })
   | (ToolEvent & { phase: 'post'; outcome: Outcome });
 
-const KINDS = new Map(
-  DIALECTS.flatMap(({ tools }) => Object.entries(tools)).flatMap(([kind, names]) =>
-    names.split(' ').map((name) => [name, kind as ToolKind | 'essential']),
-  ),
-);
-
 const id = z.union([z.string(), z.number()], 'expected text').nullish();
 const senderSchema = z.object({
   session: id,
   agent: id,
+  parent: id,
   harness: z.string().nullish(),
   cwd: z.string().max(MAX_PATH_LENGTH).nullish(),
 });
@@ -64,7 +61,22 @@ const toolSchema = z.object({
     )
     .nullish(),
   callId: id,
+  kind: z.string().trim().toLowerCase().pipe(z.enum(TOOL_KINDS)).nullish(),
 });
+
+/**
+ * The route that a payload belongs on. Some harnesses load the settings of another, and people
+ * copy settings from one to the next.
+ */
+export function routeFor(route: Route, payload: unknown): Route {
+  if (route.phase || !isObject(payload) || route.dialect.recognises(payload)) return route;
+  const knowsEvent = (dialect: NativeDialect) =>
+    phaseOf({ dialect }, payload, undefined) !== 'other';
+  const dialect =
+    DIALECTS.find((each) => each.recognises(payload) && knowsEvent(each)) ??
+    [route.dialect, ...DIALECTS].find(knowsEvent);
+  return dialect ? { dialect } : route;
+}
 
 /** Undefined where neither the payload nor the header says. */
 export function phaseOf(route: Route, payload: unknown, eventHeader: unknown): Phase | undefined {
@@ -91,11 +103,13 @@ export function payloadOfStart({ dialect }: Route, start: string): unknown {
 /** Puts a payload in the same terms for every harness, or names what is wrong with it. */
 export function readEvent(
   route: Route,
-  payload: unknown,
+  sent: unknown,
   eventHeader: unknown,
+  kinds: ToolKinds,
 ): HookEvent | Refusal {
   const { dialect } = route;
   const { fields } = dialect;
+  const payload = dialect.translate && isObject(sent) ? dialect.translate(sent) : sent;
   const phase = phaseOf(route, payload, eventHeader);
   if (!phase) return malformed(`The event has no "${fields.event}".`);
   if (!isObject(payload)) return malformed('The event is malformed (expected object).');
@@ -103,25 +117,30 @@ export function readEvent(
   const from = parse(senderSchema, fields, {
     session: payload[fields.session],
     agent: payload[fields.agent],
+    parent: fields.parent && payload[fields.parent],
     harness: fields.harness && payload[fields.harness],
     cwd: payload[fields.cwd],
   });
   if (from instanceof Refusal) return from;
   const harness = dialect.name ?? idOf(from.harness?.trim().toLowerCase());
   const [session, agent, cwd] = [idOf(from.session), idOf(from.agent), from.cwd || undefined];
-  if (phase !== 'pre' && phase !== 'post') return { phase, dialect, harness, session, agent, cwd };
+  const parent = idOf(from.parent);
+  if (phase !== 'pre' && phase !== 'post')
+    return { phase, dialect, harness, session, agent, parent, cwd };
 
   const call = parse(toolSchema, fields, {
     tool: payload[fields.tool],
     input: payload[fields.input],
     callId: payload[fields.callId],
+    kind: fields.kind && payload[fields.kind],
   });
   if (call instanceof Refusal) return call;
-  const tool = dialect.toolOf?.(call.tool, payload) ?? toolNamed(call.tool);
-  if (tool.name.length + (tool.server?.length ?? 0) > 2 * MAX_NAME_LENGTH) {
+  const named = dialect.toolOf?.(call.tool, payload) ?? toolNamed(call.tool);
+  if (named.name.length + (named.server?.length ?? 0) > 2 * MAX_NAME_LENGTH) {
     return malformed("The tool's name is too long.");
   }
   const input = typeof call.input === 'string' ? { command: call.input } : (call.input ?? {});
+  const tool = judgeTool(named, input, kinds, call.kind ?? undefined);
   const callId = idOf(call.callId);
   const event: HookEvent = {
     phase: 'pre',
@@ -129,6 +148,7 @@ export function readEvent(
     harness,
     session,
     agent,
+    parent,
     cwd,
     tool,
     input,
@@ -137,18 +157,6 @@ export function readEvent(
   if (phase === 'pre') return event;
   const outcome = dialect.outcomeOf(event, payload);
   return outcome instanceof Refusal ? outcome : { ...event, phase, outcome };
-}
-
-/** Without such a tool an agent can neither find the prerequisite nor give up. */
-export function isEssential({ kind, name }: Tool): boolean {
-  return kind === 'other' && KINDS.get(name.toLowerCase()) === 'essential';
-}
-
-function toolNamed(name: string): Tool {
-  const mcp = /^mcp__(.+?)__(.+)$/s.exec(name) ?? /^mcp_([^_]+)_(.+)$/s.exec(name);
-  if (mcp) return { name: mcp[2]!, server: mcp[1], kind: 'mcp' };
-  const kind = KINDS.get(name.toLowerCase()) ?? 'other';
-  return { name, server: undefined, kind: kind === 'essential' ? 'other' : kind };
 }
 
 function parse<T>(schema: z.ZodType<T>, fields: FieldNames, values: object): T | Refusal {

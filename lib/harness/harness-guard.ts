@@ -3,18 +3,17 @@ import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { jsonBodyReader, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
 import { sendJson, sendProblem } from '../http/respond.js';
-import { Refusal, storeUnavailable } from '../refusal.js';
+import { Refusal } from '../refusal.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
 import { idOf } from '../registry/identity.js';
-import { StoreUnavailableError } from '../store/contract.js';
-import type { Decision } from './dialects/dialect.js';
+import { answerEvent, denyUnchecked, refusalOf } from './answer.js';
+import { isObject } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { neutral, payloadOfQuery } from './dialects/neutral.js';
-import { payloadOfStart, phaseOf, readEvent, type Route } from './event.js';
-import { PredicateError } from './gates/matcher.js';
-import { EVENT_HEADER } from './hook-handlers.js';
-import { answerEvent } from './judge.js';
+import { payloadOfStart, phaseOf, readEvent, type Route, routeFor } from './event.js';
+import { EVENT_HEADER, type Probe, PROBE_FIELD } from './hook-handlers.js';
+import { inProcess, type InProcess } from './in-process.js';
 import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
 import { reportSessions, stateOf } from './state.js';
 
@@ -28,9 +27,13 @@ const ROUTES = new Map<string, Route>([
   ['/post-tool', { dialect: neutral, phase: 'post' }],
 ]);
 
+/** Its `report` takes the place of the router's method for the HTTP verb of that name. */
+export type HarnessGuard = InProcess & Router;
+
 /**
- * Answers the hooks of Claude Code, Codex, Gemini CLI and other harnesses with one set of gates
- * and rules. Mount it ahead of any body parser, and set up each harness with `hookConfig`.
+ * Answers the hooks of Claude Code, Codex, Gemini CLI, Copilot CLI, OpenCode, Cursor and other
+ * harnesses with one set of gates and rules.
+ * Mount it ahead of any body parser, and set up each harness with `hookConfig`.
  *
  * @example
  * app.use('/hooks', harnessGuard({
@@ -42,7 +45,7 @@ const ROUTES = new Map<string, Route>([
  *   }],
  * }));
  */
-export function harnessGuard(options?: HarnessGuardOptions): Router {
+export function harnessGuard(options?: HarnessGuardOptions): HarnessGuard {
   const settings = parseHarnessOptions(options);
   const { core, flood, allowsOrigin, checkBearer } = settings;
   core.attach({
@@ -69,15 +72,17 @@ export function harnessGuard(options?: HarnessGuardOptions): Router {
 
   const router = Router({ mergeParams: true });
   for (const [path, route] of ROUTES) router.post(path, handlerOf(route));
-  return router.get('/check', handlerOf(CHECK)).get('/state', handlerOf());
+  router.get('/check', handlerOf(CHECK)).get('/state', handlerOf());
+  return Object.assign(router, inProcess(settings));
 }
 
 /** Whatever goes wrong, a pre-tool event gets 200 and a deny, since an error would let it run. */
-async function answerHook(settings: HarnessSettings, route: Route, req: Request, res: Response) {
-  const { core, dryRun } = settings;
+async function answerHook(settings: HarnessSettings, posted: Route, req: Request, res: Response) {
+  const { core, dryRun, tools } = settings;
   const eventHeader = req.headers[EVENT_HEADER];
   let caller: Caller | undefined;
   let payload: unknown;
+  let route = posted;
 
   async function answer(): Promise<object | Refusal> {
     const verified = await authenticate(settings, req);
@@ -86,31 +91,31 @@ async function answerHook(settings: HarnessSettings, route: Route, req: Request,
     const read = await payloadOf(settings, req, res, budgetOwnerOf(caller));
     if (read instanceof Refusal) return read;
     payload = read;
-    const event = readEvent(route, payload, eventHeader);
-    if (event instanceof Refusal) return event;
-
-    // The route and `identify` come before the payload.
-    const { session = event.session, agent = event.agent } = caller;
-    if (session !== undefined)
-      return answerEvent(settings, event, { ...caller, session, agent }, req);
-    return new Refusal('malformed_event', `The event has no "${route.dialect.fields.session}".`);
+    if (isObject(payload) && payload[PROBE_FIELD] === true) return probeOf(settings);
+    route = routeFor(posted, payload);
+    const event = readEvent(route, payload, eventHeader, tools);
+    return event instanceof Refusal ? event : answerEvent(settings, event, caller, req);
   }
 
   const result = await answer().catch((error: unknown) => refusalOf(settings, error, req));
   if (!(result instanceof Refusal)) return result;
 
   payload ??= payloadOfStart(route, await startOfBody(req)) ?? req.body;
+  route = routeFor(posted, payload);
   // An event that cannot be told apart may be a pre-tool one.
-  const holdsTool = (phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre';
-  if (!holdsTool && route.phase) return result;
-  const { code, detail } = result as Refusal;
-  const action = holdsTool ? 'deny' : 'refuse';
-  core.decisions.report({ part: 'harness', action, code, dryRun }, caller ?? {}, req);
+  if ((phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre') {
+    return denyUnchecked(settings, route.dialect, result as Refusal, caller, req);
+  }
+  if (route.phase) return result;
+  const { code } = result as Refusal;
+  core.decisions.report({ part: 'harness', action: 'refuse', code, dryRun }, caller ?? {}, req);
   // A harness shows an error to its user, or acts on it.
-  if (!holdsTool) return {};
-  const reason = `This call could not be checked, so it is denied. ${detail}`;
-  const decision: Decision = dryRun ? { action: 'allow' } : { action: 'deny', code, reason };
-  return route.dialect.answer(decision);
+  return {};
+}
+
+/** What `sessionward doctor` is told. A probe makes no session, and spends no budget. */
+function probeOf({ rules, ruleTimeoutMs, dryRun }: HarnessSettings): Probe {
+  return { [PROBE_FIELD]: { ruleTimeoutMs: rules.length > 0 ? ruleTimeoutMs : 0, dryRun } };
 }
 
 async function answerState(settings: HarnessSettings, req: Request): Promise<object | Refusal> {
@@ -168,17 +173,6 @@ async function payloadOf(
 /** `req.query` has whatever shape the app's own query parser gives it. */
 function queryOf({ url }: Request): URLSearchParams {
   return new URLSearchParams(/\?(.*)/s.exec(url)?.[1]);
-}
-
-/** The app's own error goes to its log, and never to the model. */
-function refusalOf({ core }: HarnessSettings, error: unknown, req: Request): Refusal {
-  if (error instanceof StoreUnavailableError) return storeUnavailable();
-  if (error instanceof PredicateError) {
-    core.warnings.fault('matcher_failed', 'A matcher failed', error.cause ?? error, req);
-    return new Refusal('matcher_failed', error.message);
-  }
-  core.warnings.fault('check_failed', 'A hook could not be checked', error, req);
-  return new Refusal('check_failed', 'The server failed; its log has the cause.');
 }
 
 /** The app's own time-out middleware may have answered while a rule ran. */

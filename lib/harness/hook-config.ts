@@ -1,8 +1,7 @@
 import { z } from 'zod';
 import { optionError, parseOptions, timerMs } from '../options.js';
-import type { Phase } from './dialects/dialect.js';
 import { dialectNamed, DIALECTS, type HarnessName } from './dialects/index.js';
-import { EVENT_HEADER, type HookHandler, TIMEOUT_HEADER } from './hook-handlers.js';
+import { EVENT_HEADER, type Hook, TIMEOUT_HEADER } from './hook-handlers.js';
 
 /** Every harness runs the tool when its own time-out fires, so curl's has to fire first. */
 const HARNESS_MARGIN_MS = 5000;
@@ -21,9 +20,11 @@ export interface HookConfigOptions {
   failOpen?: boolean;
 }
 
-export interface HookConfig {
-  hooks: Record<string, { hooks: HookHandler[] }[]>;
-}
+export type { HookConfig } from './hook-handlers.js';
+
+type SettingsOf<Name extends HarnessName> = ReturnType<
+  Extract<(typeof DIALECTS)[number], { name: Name }>['settingsOf']
+>;
 
 const schema = z.strictObject({
   url: z
@@ -39,13 +40,17 @@ const schema = z.strictObject({
 });
 
 /**
- * The settings that send a harness's hooks to `harnessGuard`.
+ * The settings that send a harness's hooks to `harnessGuard`. For OpenCode, they are the source
+ * of a plugin.
  *
  * @example
  * const settings = hookConfig('claude', { url: 'https://example.com/hooks', tokenEnv: 'TEAM_TOKEN' });
  * await writeFile('.claude/settings.json', JSON.stringify(settings, null, 2));
  */
-export function hookConfig(harness: HarnessName, options: HookConfigOptions): HookConfig {
+export function hookConfig<Name extends HarnessName>(
+  harness: Name,
+  options: HookConfigOptions,
+): SettingsOf<Name> {
   const dialect = dialectNamed(harness);
   if (!dialect) {
     const names = DIALECTS.map(({ name }) => name).join(', ');
@@ -53,8 +58,9 @@ export function hookConfig(harness: HarnessName, options: HookConfigOptions): Ho
   }
   const { url, tokenEnv, timeoutMs, failOpen } = parseOptions('hookConfig', schema, options);
 
-  const handlerOf = (event: string, phase: Phase) =>
-    dialect.hookHandler({
+  const hooks: Record<string, Hook> = {};
+  for (const [event, phase] of Object.entries(dialect.events)) {
+    hooks[event] = {
       phase,
       url: routeUrl(url, harness),
       tokenEnv,
@@ -63,13 +69,9 @@ export function hookConfig(harness: HarnessName, options: HookConfigOptions): Ho
       timeoutMs: phase === 'end' ? END_TIMEOUT_MS : timeoutMs,
       marginMs: phase === 'end' ? END_MARGIN_MS : HARNESS_MARGIN_MS,
       failsClosed: phase === 'pre' && !failOpen,
-    });
-
-  const hooks: HookConfig['hooks'] = {};
-  for (const [event, phase] of Object.entries(dialect.events)) {
-    hooks[event] = [{ hooks: [handlerOf(event, phase)] }];
+    };
   }
-  return { hooks };
+  return dialect.settingsOf(hooks) as SettingsOf<Name>;
 }
 
 /** Encodes each character that a shell or Gemini's `$NAME` substitution would read. */

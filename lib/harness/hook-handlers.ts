@@ -6,6 +6,13 @@ export const EVENT_HEADER = 'x-hook-event';
 /** How long a generated pre-tool hook waits for its answer. */
 export const TIMEOUT_HEADER = 'x-hook-timeout-ms';
 
+/** In a pre-tool event, this field asks only whether the hook reaches the guard. */
+export const PROBE_FIELD = 'sessionward_probe';
+
+export interface Probe {
+  [PROBE_FIELD]: { ruleTimeoutMs: number; dryRun: boolean };
+}
+
 /** As `URL` writes them. The unspecified addresses lead to this machine too. */
 const LOOPBACK_HOST =
   /(?:^|\.)localhost\.?$|^(?:127\.[\d.]+|0\.0\.0\.0|\[::(?:1?|ffff:7f..:\w+)\])$/;
@@ -23,7 +30,7 @@ export interface Hook {
 }
 
 export type HookHandler =
-  | { type: 'command'; command: string; timeout: number; env?: Record<string, string> }
+  | CommandHandler
   | {
       type: 'http';
       url: string;
@@ -33,7 +40,43 @@ export type HookHandler =
       onFailure?: 'block';
     };
 
-export function commandHandler(hook: Hook): HookHandler {
+export interface CommandHandler {
+  type: 'command';
+  command: string;
+  timeout: number;
+  env?: Record<string, string>;
+  failClosed?: true;
+}
+
+/** The settings of Claude Code, Codex and Gemini CLI, in which each event has groups of hooks. */
+export interface HookConfig {
+  hooks: Record<string, { hooks: HookHandler[] }[]>;
+}
+
+/** The settings of Copilot CLI and Cursor. */
+export interface FlatHookConfig {
+  version: 1;
+  hooks: Record<string, CommandHandler[]>;
+}
+
+export function eachHook<T>(hooks: Record<string, Hook>, make: (hook: Hook) => T) {
+  return Object.fromEntries(Object.entries(hooks).map(([event, hook]) => [event, make(hook)]));
+}
+
+export function grouped(handlerOf: (hook: Hook) => HookHandler) {
+  return (hooks: Record<string, Hook>): HookConfig => ({
+    hooks: eachHook(hooks, (hook) => [{ hooks: [handlerOf(hook)] }]),
+  });
+}
+
+export function flat(handlerOf: (hook: Hook) => CommandHandler) {
+  return (hooks: Record<string, Hook>): FlatHookConfig => ({
+    version: 1,
+    hooks: eachHook(hooks, (hook) => [handlerOf(hook)]),
+  });
+}
+
+export function commandHandler(hook: Hook): CommandHandler {
   const timeout = Math.ceil((hook.timeoutMs + hook.marginMs) / 1000);
   return { type: 'command', command: curlCommand(hook), timeout };
 }

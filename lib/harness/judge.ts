@@ -1,25 +1,27 @@
-import { hash } from 'node:crypto';
 import type { Request } from 'express';
 import { Refusal } from '../refusal.js';
 import type { Verdict } from '../registry/budget.js';
 import { idOf } from '../registry/identity.js';
 import { StoreUnavailableError } from '../store/contract.js';
 import { type Call, callOf } from './call.js';
-import type { Decision, Objection, Outcome } from './dialects/dialect.js';
-import { type HookEvent, isEssential, type ToolEvent } from './event.js';
-import { type Effect, effectOn, gateDenial } from './gates/effect.js';
-import { abandon, begin, close, finish, openingOf } from './gates/gate.js';
-import { TIMEOUT_HEADER } from './hook-handlers.js';
+import type { Decision, Objection } from './dialects/dialect.js';
+import type { ToolEvent } from './event.js';
+import { type Effect, effectOn } from './gates/effect.js';
+import { abandon, begin, close, openingOf } from './gates/gate.js';
+import { adviceOn, describe, gateDenial } from './gates/wording.js';
 import type { HarnessSettings } from './options.js';
+import { pairsByTool, runKeyOf } from './outcomes.js';
 import { runRules } from './rules.js';
 import {
   fieldOf,
   type GateChanges,
   gateStateOf,
   type Marks,
+  NO_MARKS,
   type Session,
   type SessionCaller,
 } from './sessions.js';
+import { isEssential } from './tools.js';
 
 const ALLOW: Decision = { action: 'allow' };
 const STORE_DOWN: Objection = {
@@ -29,14 +31,13 @@ const STORE_DOWN: Objection = {
 };
 const CANNOT_ASK =
   "It needs a person's approval, which this harness cannot ask for. Tell the user.";
-const NO_MARKS: Marks = () => [];
 
 /** A call that is about to run. */
 interface Check {
   settings: HarnessSettings;
   event: ToolEvent;
   caller: SessionCaller;
-  req: Request;
+  req: Request | undefined;
   call: Call;
   effects: Effect[];
   /** What ties the call to its post-tool event, where a gate needs that. */
@@ -45,43 +46,17 @@ interface Check {
   session: Session | undefined;
 }
 
-/** Acts on one event, and gives the answer in its dialect. */
-export async function answerEvent(
-  settings: HarnessSettings,
-  event: HookEvent,
-  caller: SessionCaller,
-  req: Request,
-): Promise<object | Refusal> {
-  const { sessions } = settings;
-  if (event.phase === 'pre') {
-    const decision = await checkCall(settings, event, caller, req);
-    return decision instanceof Refusal ? decision : event.dialect.answer(decision);
-  }
-  const session = await sessions.record(caller, event);
-  if (event.phase !== 'post') return {};
-  const refusal = await openGates(settings, event, caller, session);
-  const { nudge } = session;
-  if (refusal || nudge === undefined) return refusal ?? {};
-  // Only one of several events at once gets the nudge.
-  const taken = await sessions.write(caller, {
-    when: { field: 'nudge', is: nudge },
-    remove: ['nudge'],
-  });
-  return (taken.written && event.dialect.nudgeAfterTool?.(nudge)) || {};
-}
-
 /** Judges a call by the budget, then the gates, then the rules. */
-async function checkCall(
+export async function checkCall(
   settings: HarnessSettings,
-  event: ToolEvent & { phase: 'pre' },
+  event: ToolEvent,
   caller: SessionCaller,
-  req: Request,
+  req: Request | undefined,
+  recorded: Promise<Session | undefined> | undefined,
 ): Promise<Decision | Refusal> {
-  const { sessions, flood, gates } = settings;
-  warnOfShortTimeout(settings, req);
+  const { flood, gates } = settings;
   // Side by side, so that a slow store costs one time-out.
-  const recorded = sessions.record(caller, event).catch(onOutage);
-  const verdict = flood && (await Promise.all([flood.charge(caller, req), recorded]))[0];
+  const verdict = flood && (await Promise.all([flood.charge(caller, req!), recorded]))[0];
   const session = await recorded;
   const call = callOf(event, caller, session);
   if (call instanceof Refusal) return call;
@@ -90,7 +65,7 @@ async function checkCall(
   const effects: Effect[] = [];
   for (const gate of gates) {
     const effect = effectOn(gate, call);
-    if (effect) effects.push(essential ? { ...effect, blocked: 'never' } : effect);
+    if (effect) effects.push(essential ? { ...effect, blocker: undefined } : effect);
   }
   const key = pairsByTool(event) || effects.some(({ opens }) => opens) ? runKeyOf(event, call) : '';
   if (key instanceof Refusal) return key;
@@ -138,17 +113,23 @@ async function conclude(check: Check, decision: Decision, verdict?: Verdict): Pr
   const { settings, event, caller, req, call } = check;
   const { core, sessions, flood, dryRun } = settings;
   const { action } = decision;
-  const { code, gate } =
-    action === 'allow' ? { code: 'allowed' as const, gate: undefined } : decision;
+  const {
+    code = 'allowed',
+    gate,
+    matched,
+    shutBy,
+  }: Partial<Objection> = action === 'allow' ? {} : decision;
   const { harness } = call;
   const tool = idOf(call.tool);
   core.decisions.report(
-    { part: 'harness', action, code, harness, tool, gate, dryRun },
+    { part: 'harness', action, code, harness, tool, gate, matched, shutBy, dryRun },
     caller,
     req,
   );
 
-  const nudge = verdict?.nudge;
+  const advice = action === 'allow' ? adviceFor(check) : undefined;
+  const nudge =
+    advice && verdict?.nudge ? `${advice} ${verdict.nudge}` : (advice ?? verdict?.nudge);
   const answer = withNudge(dryRun ? ALLOW : decision, nudge);
   const set: Record<string, string> = {};
   if (action === 'deny') set.lastBlock = JSON.stringify({ at: core.now(), tool, code, gate });
@@ -167,94 +148,66 @@ async function conclude(check: Check, decision: Decision, verdict?: Verdict): Pr
 
 /** Whether some gate blocks the call or is closed by it, so that its state matters. */
 function isGated({ effects }: Check): boolean {
-  return effects.some(({ blocked, closes }) => blocked !== 'never' || closes);
+  return effects.some(({ blocker, closer }) => blocker ?? closer);
 }
 
 /** That of the first gate in the way. `session` is absent while the store is down. */
 function denialOf(check: Check, session: Session | undefined, marks: Marks): Objection | undefined {
   // A close that cannot be stored would leave its gate open when the store is back.
   if (!session) return isGated(check) ? STORE_DOWN : undefined;
-  const { core, windowMs, unknownSession } = check.settings;
-  if (unknownSession === 'allow' && !session.announced) return undefined;
+  if (!isEnforced(check, session)) return undefined;
+  const { core, windowMs } = check.settings;
 
   for (const effect of check.effects) {
-    const { gate, blocked } = effect;
-    if (blocked === 'never') continue;
+    const { gate, blocker, closesFirst } = effect;
+    if (!blocker) continue;
     const field = fieldOf(gate, check.caller.agent);
     const state = gateStateOf(session, field);
     const opening = openingOf(gate, state, marks(gate.name, field), windowMs, core.now());
-    if (!opening || blocked === 'always') return gateDenial(effect, state.miss);
+    if (!opening || closesFirst) return gateDenial(effect, blocker, state, check.call);
+  }
+  return undefined;
+}
+
+/** A call that is made in process has no start to announce. */
+function isEnforced({ settings, req }: Check, session: Session): boolean {
+  return settings.unknownSession === 'enforce' || session.announced === 1 || !req;
+}
+
+/** Tells the model now that a prerequisite will not count, where its gate needs one that does. */
+function adviceFor(check: Check): string | undefined {
+  const { settings, caller, call, effects, session } = check;
+  const { core, windowMs, dryRun } = settings;
+  if (!session || dryRun || !isEnforced(check, session)) return undefined;
+  for (const effect of effects) {
+    const advice = adviceOn(effect, call);
+    if (advice === undefined) continue;
+    const state = gateStateOf(session, fieldOf(effect.gate, caller.agent));
+    if (effect.closer || !openingOf(effect.gate, state, [], windowMs, core.now())) return advice;
   }
   return undefined;
 }
 
 /** What the call closes and begins, if it runs. */
 function changesOf(check: Check, session: Session, marks: Marks): GateChanges {
-  const { settings, event, caller, effects, key } = check;
+  const { settings, event, caller, call, effects, key } = check;
   const changes: GateChanges = new Map();
   for (const gate of pairsByTool(event) ? settings.gates : []) {
     const field = fieldOf(gate, caller.agent);
     const state = gateStateOf(session, field);
     if (state.runs?.length) changes.set(field, abandon(state, key));
   }
-  for (const { gate, closes, opens } of effects) {
-    if (!closes && !opens) continue;
+  for (const { gate, closer, opens } of effects) {
+    if (!closer && !opens) continue;
     const field = fieldOf(gate, caller.agent);
-    let state = changes.get(field) ?? gateStateOf(session, field);
-    if (closes) state = close(state, marks(gate.name, field));
-    changes.set(field, opens ? begin(state, { ...opens, key }) : state);
+    const before = changes.get(field) ?? gateStateOf(session, field);
+    let state = closer
+      ? close(before, marks(gate.name, field), () => describe(closer, call))
+      : before;
+    if (opens) state = begin(state, { ...opens, key });
+    if (state !== before) changes.set(field, state);
   }
   return changes;
-}
-
-/** Opens the gates that a finished call has earned. */
-async function openGates(
-  { core, sessions, gates }: HarnessSettings,
-  event: ToolEvent & { outcome: Outcome },
-  caller: SessionCaller,
-  seen: Session,
-): Promise<Refusal | undefined> {
-  const openable = gates.filter(({ openedBy }) => openedBy.length > 0);
-  if (openable.length === 0) return undefined;
-  const call = callOf(event, caller, seen);
-  if (call instanceof Refusal) return call;
-  const key = runKeyOf(event, call);
-  if (key instanceof Refusal) return key;
-
-  const changesTo = (session: Session) => {
-    const changes: GateChanges = new Map();
-    for (const gate of openable) {
-      const field = fieldOf(gate, caller.agent);
-      const state = gateStateOf(session, field);
-      const begun = state.runs?.find((run) => run.key === key);
-      const opens = begun ?? effectOn(gate, call)?.opens;
-      if (!opens) continue;
-      // Where nothing closes a gate, it does not matter when its prerequisite began.
-      if (!begun && gate.closedBy.length > 0) changes.set(field, { ...state, miss: 'unseen' });
-      else changes.set(field, finish(state, begun ?? { ...opens, key }, event.outcome, core.now()));
-    }
-    return changes;
-  };
-  if (changesTo(seen).size > 0) await sessions.changeGates(caller, seen, changesTo);
-  return undefined;
-}
-
-function pairsByTool({ dialect, callId }: ToolEvent): boolean {
-  return dialect.pairsBy === 'tool' && callId === undefined;
-}
-
-/** What ties a call's post-tool event to its pre-tool event. It keeps none of the input. */
-function runKeyOf(event: ToolEvent, call: Call): string | Refusal {
-  if (event.callId !== undefined) return event.callId;
-  const { caller, server, tool, input, paths } = call;
-  // A person may edit what a write puts in its file before it runs.
-  const subject = call.kind === 'shell' ? input.command : call.kind === 'write' ? paths : input;
-  const traits = [caller.agent, server, tool, pairsByTool(event) ? undefined : subject];
-  try {
-    return hash('sha256', JSON.stringify(traits), 'base64url');
-  } catch {
-    return new Refusal('event_too_large', "The tool's input is nested too deeply.");
-  }
 }
 
 /** A window has one nudge, so a denial carries it too. */
@@ -273,16 +226,6 @@ async function useStore<T>(check: Check, work: (seen: Session) => Promise<T>) {
 }
 
 /** A call that no gate concerns passes while the store is down. Any other error is a fault. */
-function onOutage(error: unknown): undefined {
+export function onOutage(error: unknown): undefined {
   if (!(error instanceof StoreUnavailableError)) throw error;
-}
-
-function warnOfShortTimeout({ core, rules, ruleTimeoutMs }: HarnessSettings, req: Request): void {
-  if (rules.length === 0 || !(Number(req.headers[TIMEOUT_HEADER]) <= ruleTimeoutMs)) return;
-  core.warnings.warn(
-    'hook_timeout_too_short',
-    `A hook gives up before the rules' ${ruleTimeoutMs} ms have passed. ` +
-      "Make its settings again with a timeoutMs above harnessGuard's ruleTimeoutMs.",
-    req,
-  );
 }

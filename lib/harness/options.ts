@@ -4,9 +4,11 @@ import { callback, parseOptions, positiveInteger, timerMs } from '../options.js'
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
 import { bearerCheck, type VerifyToken } from '../registry/bearer.js';
+import type { ToolKind } from './dialects/dialect.js';
 import { type Gate, gatesOption } from './gates/gate.js';
 import type { Rule } from './rules.js';
 import { SESSION_IDLE_MS, Sessions } from './sessions.js';
+import { toolsOption } from './tools.js';
 
 export interface HarnessGuardOptions {
   /** Default: `defaultRegistry`. */
@@ -25,6 +27,13 @@ export interface HarnessGuardOptions {
    * rules: [({ tool }) => (tool === 'deploy' ? { ask: 'Deploy now?' } : undefined)]
    */
   rules?: Rule[];
+  /**
+   * The kinds of tools whose names are not known. Default: each is judged by its input.
+   *
+   * @example
+   * tools: { run_commands: 'shell', mcp__files__save: 'write' }
+   */
+  tools?: Record<string, ToolKind>;
   /** How long a mark that names no session opens its owner's sessions. Default: 5 minutes. */
   windowMs?: number;
   /** The time that the rules have for one call. Keep it below the hook's own. Default: 5 s. */
@@ -55,6 +64,7 @@ const schema = z.strictObject({
   registry: registryOption,
   gates: gatesOption,
   rules: z.array(callback<Rule>()).default([]),
+  tools: toolsOption,
   windowMs: positiveInteger.max(SESSION_IDLE_MS).default(5 * 60_000),
   ruleTimeoutMs: timerMs.default(5000),
   unknownSession: z.enum(['enforce', 'allow']).default('enforce'),
@@ -78,6 +88,8 @@ export function parseHarnessOptions(options: HarnessGuardOptions | undefined) {
     ...given,
     core,
     sessions: core.part(Sessions),
+    /** The tools whose kind has been guessed, and reported. */
+    unknownTools: new Set<string>(),
     allowsOrigin: allowedOrigins,
     checkBearer,
   };

@@ -2,22 +2,30 @@ import { posix, win32 } from 'node:path';
 import { Refusal } from '../refusal.js';
 
 export const MAX_PATH_LENGTH = 4096;
-const MAX_TOTAL_LENGTH = 256 * 1024;
+export const MAX_TOTAL_LENGTH = 256 * 1024;
+export const PATHS_TOO_LONG = new Refusal(
+  'event_too_large',
+  `The call's paths are longer than ${MAX_PATH_LENGTH} characters each, and ${MAX_TOTAL_LENGTH} in all.`,
+);
 const PATH_FIELDS = ['file_path', 'filePath', 'notebook_path', 'absolute_path', 'dir_path', 'path'];
+/** These name a file only in a tool that writes, such as an MCP file server's `move_file`. */
+const WRITTEN_FIELDS = [...PATH_FIELDS, 'target_file', 'relative_path', 'source', 'destination'];
 const PATH_LIST_FIELDS = ['paths', 'include'];
 const PATCH_HEADER = /^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):([^\n]*)/;
+const DIFF_HEADER = /^--- (?:a\/)?([^\t\n]+)(?:\t.*)?\n\+\+\+ (?:b\/)?([^\t\n]+)/gm;
 
 /** No script stacks so many marks on a letter (UAX #15), and sorting them takes quadratic time. */
 const HEAP_OF_MARKS = /(\p{M}{31,})/u;
 
 export function isWindowsPath(path: string): boolean {
-  return /^(?:[a-z]:[\\/]|\\\\)/i.test(path);
+  return /^(?:[a-z]:[\\/]|\\\\|\/\/[^/])/i.test(path);
 }
 
 /** The files that a tool's input names. */
-export function pathsInInput(input: Readonly<Record<string, unknown>>): string[] {
+export function pathsInInput(input: Readonly<Record<string, unknown>>, writes = false): string[] {
+  const fields = writes ? WRITTEN_FIELDS : PATH_FIELDS;
   const lists = PATH_LIST_FIELDS.map((field) => input[field]).filter(Array.isArray);
-  const values: unknown[] = PATH_FIELDS.map((field) => input[field]).concat(...lists);
+  const values: unknown[] = fields.map((field) => input[field]).concat(...lists);
   return values.filter((value): value is string => typeof value === 'string' && value !== '');
 }
 
@@ -34,13 +42,16 @@ export function pathsInPatch(patch: string): string[] {
   return paths;
 }
 
-export function resolvePaths(paths: string[], cwd: string | undefined): string[] | Refusal {
-  const total = paths.reduce((sum, path) => sum + path.length + (cwd?.length ?? 0), 0);
-  if (total <= MAX_TOTAL_LENGTH && paths.every((path) => path.length <= MAX_PATH_LENGTH)) {
-    return paths.map((path) => resolvePath(path, cwd));
-  }
-  const limits = `${MAX_PATH_LENGTH} characters each, and ${MAX_TOTAL_LENGTH} in all`;
-  return new Refusal('event_too_large', `The call's paths are longer than ${limits}.`);
+/** The files of a unified diff, without Git's `a/` and `b/`. */
+export function pathsInDiff(diff: string): string[] {
+  const paths = Array.from(diff.matchAll(DIFF_HEADER), ([, before, after]) => [before!, after!]);
+  return [...new Set(paths.flat())].filter((path) => path !== '/dev/null');
+}
+
+/** Whether paths are within the limits, once `cwd` is put before each. */
+export function pathsFit(paths: string[], cwd = ''): boolean {
+  const total = paths.reduce((sum, path) => sum + path.length + cwd.length, 0);
+  return total <= MAX_TOTAL_LENGTH && paths.every((path) => path.length <= MAX_PATH_LENGTH);
 }
 
 /** Gives forward slashes, and composed accents where macOS may have given them apart. */
@@ -49,23 +60,6 @@ export function resolvePath(path: string, cwd: string | undefined): string {
   if (!/[^ -~]/.test(resolved)) return resolved;
   const pieces = resolved.split(HEAP_OF_MARKS);
   return pieces.map((piece, index) => (index % 2 === 0 ? piece.normalize() : piece)).join('');
-}
-
-/** The names on the way to a folder, for `offsetsUnder`. */
-export function namesOf(folder: string): string[] {
-  return resolvePath('.', folder).toLowerCase().replace(/\/$/, '').split('/');
-}
-
-/** Where a resolved path goes on after each of those names, for as long as it follows them. */
-export function offsetsUnder(names: string[], path: string): number[] {
-  const offsets: number[] = [];
-  let start = 0;
-  for (const name of names) {
-    const end = path.indexOf('/', start);
-    if (end < 0 || path.slice(start, end).toLowerCase() !== name) break;
-    offsets.push((start = end + 1));
-  }
-  return offsets;
 }
 
 /** Follows the client's path style, and never this server's. */

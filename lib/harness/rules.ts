@@ -1,4 +1,4 @@
-import type { Request } from 'express';
+import type { Request, Response } from 'express';
 import { z } from 'zod';
 import { type Awaitable, isPending } from '../awaitable.js';
 import type { Call, ToolCall } from './call.js';
@@ -29,7 +29,7 @@ const resultSchema = z.strictObject({ deny: z.string().nullish(), ask: z.string(
 export async function runRules(
   { core, rules, ruleTimeoutMs }: HarnessSettings,
   call: Call,
-  req: Request,
+  req: Request | undefined,
 ): Promise<Ruling> {
   let objection: Objection | undefined;
   let deadline: ReturnType<typeof startDeadline> | undefined;
@@ -37,7 +37,7 @@ export async function runRules(
     try {
       let result: unknown = rule(call);
       if (isPending(result)) {
-        deadline ??= startDeadline(ruleTimeoutMs, call, req);
+        deadline ??= startDeadline(ruleTimeoutMs, call, req?.res);
         result = await Promise.race([deadline.passed, result]);
       }
       const given = objectionIn(result, ruleTimeoutMs);
@@ -54,7 +54,7 @@ export async function runRules(
 }
 
 /** It also passes when the harness stops waiting. */
-function startDeadline(ms: number, call: Call, { res }: Request) {
+function startDeadline(ms: number, call: Call, res: Response | undefined) {
   let giveUp!: () => void;
   const passed = new Promise((resolve) => {
     giveUp = () => {

@@ -27,6 +27,7 @@ const MAX_AGENT_GATES_LENGTH = 64 * 1024;
 const MAX_ATTEMPTS = 128;
 const SESSION_PREFIX = 'session:';
 const TENANT_PREFIX = 'tenant:';
+const SUBAGENT_PREFIX = 'subagent:';
 const GATE_PREFIX = 'gate:';
 /** No gate's name holds a tab. */
 const AGENT_SEPARATOR = '\t';
@@ -63,6 +64,8 @@ export type GateChanges = Map<string, GateState>;
 
 /** The marks that may open one gate of a session from outside. `field` is from `fieldOf`. */
 export type Marks = (gateName: string, field: string) => Mark[];
+
+export const NO_MARKS: Marks = () => [];
 
 /** A registry's harness sessions and marks, as they are stored. */
 export class Sessions {
@@ -127,6 +130,25 @@ export class Sessions {
     return this.#update(caller, own, (fields) => ({
       set: Object.fromEntries(Object.entries(earlier).filter(([name]) => !(name in fields))),
     }));
+  }
+
+  /**
+   * The session that a subagent's own session belongs to, however deep it is nested. An event that
+   * names a `parent` is remembered, for those that do not.
+   */
+  async rootOf(id: SessionId, parent: string | undefined): Promise<string> {
+    const { owner, tenant, session } = id;
+    const now = this.core.now();
+    const keyFor = (child: string) => SUBAGENT_PREFIX + JSON.stringify([tenant, child]);
+    const linked = async (child: string) =>
+      (await this.#records.read(owner, keyFor(child), now))?.root as string | undefined;
+    const known = await linked(session);
+    if (known !== undefined || parent === undefined) return known ?? session;
+
+    const root = (await linked(parent)) ?? parent;
+    const change = { set: { root }, ttlMs: SESSION_IDLE_MS, session: root, tenant };
+    await this.#records.write(owner, keyFor(session), change, now);
+    return root;
   }
 
   /** `change` sees the gates as they stand, and runs again if another request changes them first. */

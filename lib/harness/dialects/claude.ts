@@ -1,11 +1,26 @@
-import { commandHandler, type Hook, type HookHandler } from '../hook-handlers.js';
-import { COMMON_FIELDS, isObject, type NativeDialect, wordsOf } from './dialect.js';
+import {
+  commandHandler,
+  grouped,
+  type Hook,
+  type HookConfig,
+  type HookHandler,
+} from '../hook-handlers.js';
+import {
+  COMMON_FIELDS,
+  eventOf,
+  isObject,
+  type NativeDialect,
+  transcriptIsIn,
+  wordsOf,
+} from './dialect.js';
 
 /** Signs of a PostToolUse whose command exited with 1, was cut short, or is still running. */
 const UNPROVEN = ['returnCodeInterpretation', 'exitMeaning', 'backgroundTaskId', 'interrupted'];
 
-export const claude: NativeDialect<'claude'> = {
+/** Qwen Code and Droid speak it too. */
+export const claude: NativeDialect<'claude', HookConfig> = {
   name: 'claude',
+  recognises: (payload) => transcriptIsIn('.claude', payload),
   settingsFile: '.claude/settings.json',
   fields: COMMON_FIELDS,
   events: {
@@ -16,15 +31,17 @@ export const claude: NativeDialect<'claude'> = {
     SessionEnd: 'end',
   },
   tools: {
-    shell: 'bash powershell monitor',
-    write: 'write edit multiedit notebookedit',
+    shell: 'bash powershell monitor execute',
+    write: 'write edit multiedit notebookedit notebook_edit',
     read: 'read glob grep',
     agent: 'agent task',
+    other: 'slashcommand skill',
     essential: 'toolsearch',
   },
   asks: true,
   pairsBy: 'input',
   bashOnWindows: true,
+  ignoresErrexit: true,
 
   toolOf(name, { mcp_server: mcp, tool_input: input }) {
     // Monitor watches a command, or else a WebSocket.
@@ -37,12 +54,17 @@ export const claude: NativeDialect<'claude'> = {
     return { name: name.slice(`mcp__${server}__`.length), server, kind: 'mcp' };
   },
 
-  outcomeOf({ tool, input }, { hook_event_name: event, tool_response: response }) {
-    if (String(event).trim().toLowerCase() !== 'posttooluse') return 'failed';
+  outcomeOf({ tool, input }, payload) {
+    if (eventOf(payload) !== 'posttooluse') return 'failed';
+    const { tool_response: response } = payload;
+    if (tool.name === 'Execute') return endsWell(response) ? 'success' : 'unproven';
     const result = isObject(response) ? response : {};
     if (tool.kind === 'mcp') return result.isError ? 'failed' : 'success';
     const inBackground =
-      input.run_in_background || result.status === 'async_launched' || tool.name === 'Monitor';
+      input.run_in_background ||
+      input.is_background ||
+      result.status === 'async_launched' ||
+      tool.name === 'Monitor';
     return inBackground || UNPROVEN.some((sign) => result[sign]) ? 'unproven' : 'success';
   },
 
@@ -63,8 +85,15 @@ export const claude: NativeDialect<'claude'> = {
   },
 
   // Claude Code runs no HTTP hook at the start of a session.
-  hookHandler: (hook) => (hook.phase === 'start' ? commandHandler(hook) : httpHandler(hook)),
+  settingsOf: grouped((hook) => (hook.phase === 'start' ? commandHandler : httpHandler)(hook)),
 };
+
+/** Droid's shell tool answers with text. */
+function endsWell(response: unknown): boolean {
+  return (
+    typeof response === 'string' && response.trimEnd().endsWith('[Process exited with code 0]')
+  );
+}
 
 function httpHandler({ url, tokenEnv, headers, timeoutMs, failsClosed }: Hook): HookHandler {
   return {

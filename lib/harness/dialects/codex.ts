@@ -1,9 +1,10 @@
-import { commandHandler } from '../hook-handlers.js';
+import { commandHandler, grouped, type HookConfig } from '../hook-handlers.js';
 import { claude } from './claude.js';
-import { COMMON_FIELDS, isObject, type NativeDialect } from './dialect.js';
+import { COMMON_FIELDS, isObject, type NativeDialect, transcriptIsIn } from './dialect.js';
 
-export const codex: NativeDialect<'codex'> = {
+export const codex: NativeDialect<'codex', HookConfig> = {
   name: 'codex',
+  recognises: (payload) => transcriptIsIn('.codex', payload),
   settingsFile: '.codex/hooks.json',
   setupNote: 'Codex skips a hook silently until you have trusted it in /hooks.',
   fields: COMMON_FIELDS,
@@ -27,5 +28,5 @@ export const codex: NativeDialect<'codex'> = {
 
   // Codex runs the tool if a deny has any key but these, or no reason.
   answer: (decision) => claude.answer(decision),
-  hookHandler: commandHandler,
+  settingsOf: grouped(commandHandler),
 };

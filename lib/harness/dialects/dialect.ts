@@ -1,16 +1,19 @@
 import type { DecisionCode } from '../../codes.js';
 import type { Refusal } from '../../refusal.js';
-import type { Hook, HookHandler } from '../hook-handlers.js';
+import type { Hook } from '../hook-handlers.js';
 
 export const TOOL_KINDS = ['shell', 'read', 'write', 'mcp', 'agent', 'other'] as const;
 
 export type ToolKind = (typeof TOOL_KINDS)[number];
 
-export interface Tool {
+/** A tool, as far as its name and its harness tell. */
+export interface NamedTool {
   /** An MCP tool's bare name. */
   name: string;
   server: string | undefined;
   kind: ToolKind;
+  /** What else its bare name may be, where the harness does not say where the server's ends. */
+  otherNames?: string[];
 }
 
 export type Payload = Readonly<Record<string, unknown>>;
@@ -18,8 +21,11 @@ export type Payload = Readonly<Record<string, unknown>>;
 /** `pre` and `post` come before and after a tool runs. */
 export type Phase = 'start' | 'pre' | 'post' | 'end' | 'other';
 
-/** `unproven`: reported as a success, which it may not be. `unreported`: the harness never says. */
-export type Outcome = 'success' | 'failed' | 'unproven' | 'unreported';
+/**
+ * `unproven`: reported as a success, which it may not be. `unreported`: the harness never says.
+ * `denied`: it never ran.
+ */
+export type Outcome = 'success' | 'failed' | 'unproven' | 'unreported' | 'denied';
 
 /** The answer to a pre-tool event, before a dialect words it. */
 export type Decision = { action: 'allow'; nudge?: string | undefined } | Objection;
@@ -29,6 +35,9 @@ export interface Objection {
   code: DecisionCode;
   reason: string;
   gate?: string;
+  /** What the call does that the gate blocks, and what last shut that gate. */
+  matched?: string;
+  shutBy?: string | undefined;
   hint?: string | undefined;
 }
 
@@ -36,7 +45,7 @@ export interface Objection {
 export type FieldNames = Record<
   'event' | 'session' | 'agent' | 'cwd' | 'tool' | 'input' | 'callId',
   string
-> & { harness?: string };
+> & { harness?: string; kind?: string; parent?: string };
 
 /** How a harness words its events, and the answers that it obeys. */
 export interface Dialect {
@@ -47,17 +56,21 @@ export interface Dialect {
   asks: boolean;
   /** What its post-tool event shares with the pre-tool event, where it has no call id. */
   pairsBy: 'input' | 'tool';
+  /** Rewrites a payload whose fields are not where `fields` says. */
+  translate?(payload: Payload): Payload;
   /** The tool, where the payload says more than its name does. */
-  toolOf?(name: string, payload: Payload): Tool | undefined;
-  outcomeOf(call: { tool: Tool; input: Payload }, payload: Payload): Outcome | Refusal;
+  toolOf?(name: string, payload: Payload): NamedTool | undefined;
+  outcomeOf(call: { tool: NamedTool; input: Payload }, payload: Payload): Outcome | Refusal;
   answer(decision: Decision): object;
   /** Present where words for the model only reach it after the tool has run. */
   nudgeAfterTool?(nudge: string): object;
 }
 
 /** The dialect of a harness that has its own route, and whose hooks `hookConfig` writes. */
-export interface NativeDialect<Name extends string = string> extends Dialect {
+export interface NativeDialect<Name extends string = string, Settings = unknown> extends Dialect {
   name: Name;
+  /** Whether a payload is surely this harness's, on whatever route it arrives. */
+  recognises(payload: Payload): boolean;
   /**
    * The events that get a hook. Never list the end of a turn: when such a hook fails, the harness
    * prompts the model without end.
@@ -67,8 +80,15 @@ export interface NativeDialect<Name extends string = string> extends Dialect {
   tools: Partial<Record<ToolKind | 'essential', string>>;
   /** Whether its shell tool is Bash on Windows too, and not PowerShell. */
   bashOnWindows?: boolean;
-  hookHandler(hook: Hook): HookHandler;
+  /** Whether it runs each shell line as a condition, where `set -e` has no effect. */
+  ignoresErrexit?: boolean;
+  /** What belongs in `settingsFile`, given a hook for each event. */
+  settingsOf(hooks: Record<string, Hook>): Settings;
   settingsFile: string;
+  /** The unit of a hook's `timeout`. Default: a second. */
+  timeoutUnitMs?: number;
+  /** Another harness's settings file that it loads too, and what comes of that. */
+  alsoReads?: { file: string; warning: string };
   /** What the user has to do once the hooks are in that file. */
   setupNote?: string;
 }
@@ -87,6 +107,19 @@ export const COMMON_FIELDS: FieldNames = {
 /** A deny or an ask in one text, as the model reads it. */
 export function wordsOf({ reason, hint }: Objection): string {
   return hint === undefined ? reason : `${reason} ${hint}`;
+}
+
+/** The name of a payload's event, in lower case. */
+export function eventOf(payload: Payload): string {
+  const { hook_event_name: event } = payload;
+  return typeof event === 'string' ? event.trim().toLowerCase() : '';
+}
+
+/** Whether the harness keeps its transcript in a folder of this name. */
+export function transcriptIsIn(folder: string, { transcript_path: path }: Payload): boolean {
+  return (
+    typeof path === 'string' && (path.includes(`/${folder}/`) || path.includes(`\\${folder}\\`))
+  );
 }
 
 export function isObject(value: unknown): value is Payload {

@@ -1,5 +1,12 @@
-import { curlCommand } from '../hook-handlers.js';
-import { COMMON_FIELDS, isObject, type NativeDialect, type Outcome, wordsOf } from './dialect.js';
+import { curlCommand, grouped, type HookConfig } from '../hook-handlers.js';
+import {
+  COMMON_FIELDS,
+  isObject,
+  type NativeDialect,
+  type Outcome,
+  transcriptIsIn,
+  wordsOf,
+} from './dialect.js';
 
 /**
  * A command that was cancelled or sent to the background has a sentence here instead. The tag
@@ -10,9 +17,11 @@ const HARMLESS_TRAILER = /^(?:$|<\/untrusted_context>|Process Group PGID: |Backg
 const FAILURE_TRAILER = /^(?:Exit Code: (?!0$)|Signal: )/;
 const MAX_TRAILER_LINES = 8;
 
-export const gemini: NativeDialect<'gemini'> = {
+export const gemini: NativeDialect<'gemini', HookConfig> = {
   name: 'gemini',
+  recognises: (payload) => transcriptIsIn('.gemini', payload),
   settingsFile: '.gemini/settings.json',
+  timeoutUnitMs: 1,
   fields: COMMON_FIELDS,
   events: { SessionStart: 'start', BeforeTool: 'pre', AfterTool: 'post', SessionEnd: 'end' },
   tools: {
@@ -45,12 +54,12 @@ export const gemini: NativeDialect<'gemini'> = {
     hookSpecificOutput: { hookEventName: 'AfterTool', additionalContext },
   }),
 
-  hookHandler(hook) {
+  settingsOf: grouped((hook) => {
     const { tokenEnv, timeoutMs, marginMs } = hook;
     // Gemini may withhold a secret-looking variable from a hook, unless the hook's `env` has it.
     const env = tokenEnv && { env: { [tokenEnv]: `\${${tokenEnv}:-}` } };
     return { type: 'command', command: curlCommand(hook), timeout: timeoutMs + marginMs, ...env };
-  },
+  }),
 };
 
 /** Gemini puts its own lines after the command's output, so only the last ones are read. */

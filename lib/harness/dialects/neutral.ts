@@ -6,13 +6,28 @@ const OUTCOMES = new Map<string, Outcome>([
   ['ok', 'success'],
   ['failure', 'failed'],
   ['error', 'failed'],
-  ['denied', 'failed'],
+  ['denied', 'denied'],
   ['unknown', 'unreported'],
 ]);
 
+export interface CallAnswer {
+  allow: boolean;
+  /** Why the call is denied, in words for the model. */
+  reason?: string;
+  /** What the model should do. An allowed call may have one too. */
+  hint?: string | undefined;
+}
+
 /** For any other harness. The route says which event it is. */
-export const neutral: Dialect = {
-  fields: { ...COMMON_FIELDS, harness: 'harness', tool: 'tool', input: 'input', callId: 'call_id' },
+export const neutral = {
+  fields: {
+    ...COMMON_FIELDS,
+    harness: 'harness',
+    tool: 'tool',
+    input: 'input',
+    callId: 'call_id',
+    kind: 'kind',
+  },
   asks: false,
   pairsBy: 'tool',
 
@@ -24,11 +39,11 @@ export const neutral: Dialect = {
     return new Refusal('malformed_event', `The event's "outcome" is not one of ${words}.`);
   },
 
-  answer(decision) {
+  answer(decision): CallAnswer {
     if (decision.action === 'allow') return { allow: true, hint: decision.nudge };
     return { allow: false, reason: decision.reason, hint: decision.hint };
   },
-};
+} satisfies Dialect;
 
 /** The payload of `GET /check`, whose `input` is JSON. */
 export function payloadOfQuery(query: URLSearchParams): Payload | Refusal {

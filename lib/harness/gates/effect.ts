@@ -1,120 +1,130 @@
 import { idOf } from '../../registry/identity.js';
-import type { Call } from '../call.js';
-import type { Objection } from '../dialects/dialect.js';
-import type { CompiledGate, Miss, Run } from './gate.js';
-import type { CompiledMatcher } from './matcher.js';
+import type { Call, Step } from '../call.js';
+import { resolvePath } from '../paths.js';
+import type { ShellCommand } from '../shell/commands.js';
+import { isUnknown } from '../shell/places.js';
+import type { CompiledGate, Run } from './gate.js';
+import { type CompiledMatcher, type Hit, NO_HITS } from './matcher.js';
 
 /** What one call means to one gate, whatever the gate's state. */
 export interface Effect {
   gate: CompiledGate;
-  /** `always`: the line closes the gate before it comes to the command that the gate blocks. */
-  blocked: 'never' | 'while-shut' | 'always';
-  /** The blocked command, where the line only may run it. */
-  suspected: string | undefined;
-  closes: boolean;
+  /** What the gate blocks while it is shut. */
+  blocker: Hit | undefined;
+  /** What shuts the gate, if the call runs. */
+  closer: Hit | undefined;
+  /** The line closes the gate before it comes to the command that the gate blocks. */
+  closesFirst: boolean;
   opens: Omit<Run, 'key'> | undefined;
 }
 
-/** A matcher that fits, or may fit, the call's step at `index`. */
-interface Hit {
-  matcher: CompiledMatcher;
-  index: number;
-  sure: boolean;
-}
-
-const NONE: readonly Hit[] = [];
-const PREFERENCE: Run['needs'][] = ['no-failure', 'success', 'unproven', 'stale', 'unclear'];
-
-const MISSES: Record<Miss, string> = {
-  failed: 'The last attempt to open it failed.',
-  unproven:
-    'The last attempt to open it proved nothing: run it in the foreground, to its end, ' +
-    'with no pipe, ";" or "||" after it.',
-  unreported:
-    'This harness does not report whether a shell command succeeded, so running it again will ' +
-    "not help. Tell the user that the gate's matcher needs outcome: 'any'.",
-  unclear: 'The last attempt to open it was not recognised: run that command alone, and plainly.',
-  stale: 'The last attempt to open it began before a later change, so it does not count.',
-  unseen: 'The start of the last attempt to open it was not seen, so it does not count.',
-};
+/** From the run that is most likely to count. */
+const PREFERENCE: Run['needs'][] = [
+  'no-failure',
+  'success',
+  'unproven',
+  'stale',
+  'partial',
+  'elsewhere',
+  'unclear',
+];
+const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory))(?:=(.*))?$/s;
 
 /**
  * Undefined where the gate has no interest in the call. A step that can be read two ways counts
  * for `blocks` and `closedBy`, and never opens the gate.
  */
 export function effectOn(gate: CompiledGate, call: Call): Effect | undefined {
-  const blocking = hitsOf(gate.blocks, call);
-  const closing = hitsOf(gate.closedBy, call);
   const opening = hitsOf(gate.openedBy, call);
-  if (blocking === NONE && closing === NONE && opening === NONE) return undefined;
+  let blockers = hitsOf(gate.blocks, call);
+  let closers = hitsOf(gate.closedBy, call);
+  if (closers.length > 0 && call.used.acts === 'write') {
+    closers = closers.filter(
+      ({ step }) => !step.path || !call.setting.project.isScratch(step.path),
+    );
+  }
+  if (blockers.length + closers.length + opening.length === 0) return undefined;
 
-  // The prerequisite is neither blocked nor undone by itself. The rest of its line may be.
-  const prerequisites = new Set(opening.filter(({ sure }) => sure).map(({ index }) => index));
-  const blockers = blocking.filter(({ index }) => !prerequisites.has(index));
-  const closers = closing.filter(({ index }) => !prerequisites.has(index));
-  const runs = opening.map((hit) => ({
-    by: hit.matcher.label ?? idOf(call.tool)!,
-    needs: needsOf(call, hit, closers.at(-1)),
-  }));
-  return {
-    gate,
-    blocked: blockedBy(call, closers[0], blockers.at(-1)),
-    suspected: blockers.some(({ sure }) => sure) ? undefined : blockers[0]?.matcher.label,
-    closes: closing !== NONE,
-    opens: runs.sort((a, b) => PREFERENCE.indexOf(a.needs) - PREFERENCE.indexOf(b.needs))[0],
-  };
+  let [closer] = closers;
+  let opens: Effect['opens'];
+  if (opening.length > 0) {
+    // The prerequisite is neither blocked nor undone by itself. The rest of its line may be.
+    const isPrerequisite = prerequisiteTest(opening);
+    const savesItsOutput = outputTest(opening);
+    closers = closers.filter(({ step }) => !savesItsOutput(step));
+    [closer] = closers;
+    closers = closers.filter(({ step }) => !isPrerequisite(step));
+    blockers = blockers.filter(({ step }) => !isPrerequisite(step));
+    opens = bestRunOf(call, opening, closers.at(-1));
+  }
+  const blocker = blockers.find(({ fit }) => fit === 'yes') ?? blockers[0];
+  return { gate, blocker, closer, closesFirst: comesFirst(closers[0], blockers.at(-1)), opens };
 }
 
 /** In the order of the steps. */
 function hitsOf(matchers: CompiledMatcher[], call: Call): readonly Hit[] {
-  let hits: Hit[] | undefined;
+  let hits = NO_HITS;
   for (const matcher of matchers) {
-    if (!matcher.matchesCall(call)) continue;
-    for (let index = 0; index < call.steps.length; index++) {
-      const match = matcher.matchStep(call.steps[index]!, call);
-      if (match !== 'no') (hits ??= []).push({ matcher, index, sure: match === 'yes' });
-    }
+    const more = matcher.hitsOf(call);
+    if (hits.length === 0) hits = more;
+    else if (more.length > 0) hits = hits.concat(more).sort((a, b) => a.index - b.index);
   }
-  return hits?.sort((a, b) => a.index - b.index) ?? NONE;
+  return hits;
 }
 
-function blockedBy({ steps }: Call, firstCloser?: Hit, lastBlocker?: Hit): Effect['blocked'] {
-  if (!lastBlocker) return 'never';
-  const { command } = steps[lastBlocker.index]!;
-  // The files of one patch change together.
-  if (!firstCloser || !command) return 'while-shut';
-  // Neither an unparsed line nor the files of a patch that a line applies have a place in its order.
-  const unordered = command.form === 'unparsed' || steps[firstCloser.index]!.path !== undefined;
-  return unordered || firstCloser.index < lastBlocker.index ? 'always' : 'while-shut';
+/** A prerequisite takes in the changes that are its own work, as those of `git pull` are. */
+function prerequisiteTest(opening: readonly Hit[]): (step: Step) => boolean {
+  const steps = opening.filter(({ fit }) => fit === 'yes').map(({ step }) => step);
+  const own = new Set<unknown>(steps.map((step) => (step.change ? step : (step.command ?? step))));
+  return (step) => own.has(step) || (!step.change?.output && own.has(step.command));
 }
 
-function needsOf({ steps }: Call, { matcher, index, sure }: Hit, lastCloser?: Hit): Run['needs'] {
-  const { command } = steps[index]!;
-  if (!sure) return 'unclear';
+/** As in `npm test > log` and `npm test | tee log`. */
+function outputTest(opening: readonly Hit[]): (step: Step) => boolean {
+  const runs = opening.filter(({ step, fit }) => !step.change && fit !== 'maybe');
+  const printing = new Map(runs.map(({ step }) => [step.command, true]));
+  function passesItOn(last: ShellCommand | undefined): boolean {
+    let command = last;
+    while (command && !printing.has(command)) command = command.source;
+    const passes = command !== undefined && printing.get(command)!;
+    printing.set(last, passes);
+    return passes;
+  }
+  return ({ command, change }) => change?.output === true && passesItOn(command);
+}
+
+function comesFirst(closer: Hit | undefined, blocker: Hit | undefined): boolean {
+  const [first, second] = [closer?.step.command, blocker?.step.command];
+  // The files of one patch, or of one command, change together.
+  if (!closer || !blocker || !first || !second) return false;
+  // What cannot be parsed has no place in the line's order.
+  if (first.form === 'unparsed' || second.form === 'unparsed') return true;
+  return first !== second && closer.index < blocker.index;
+}
+
+function bestRunOf(call: Call, opening: readonly Hit[], lastCloser?: Hit): Effect['opens'] {
+  const rankOf = (hit: Hit) => PREFERENCE.indexOf(needsOf(call, hit, lastCloser));
+  const ranks = opening.map(rankOf);
+  const best = ranks.reduce((least, rank) => Math.min(least, rank));
+  const { label } = opening[ranks.indexOf(best)]!.matcher;
+  return { by: label ?? idOf(call.tool)!, needs: PREFERENCE[best]! };
+}
+
+function needsOf(call: Call, { matcher, step, index, fit }: Hit, lastCloser?: Hit): Run['needs'] {
+  const { command, change } = step;
+  // Such a tool may succeed whatever became of its command.
+  if (fit === 'maybe' || (command && call.used.guessed && !matcher.anyOutcome)) return 'unclear';
+  if (command && !change && !call.setting.project.contains(folderOf(command))) return 'elsewhere';
+  if (fit === 'partial') return 'partial';
   if (lastCloser && !(command && lastCloser.index < index)) return 'stale';
   if (matcher.anyOutcome) return 'no-failure';
   return command && !command.proven ? 'unproven' : 'success';
 }
 
-/** Says all that the model needs in order to get past the gate. */
-export function gateDenial(effect: Effect, miss: Miss | undefined): Objection {
-  const { gate, blocked, suspected, opens } = effect;
-  const { name, hint } = gate;
-  const sentences =
-    blocked === 'always'
-      ? [
-          `This line may close the "${name}" gate before a command that needs it open.`,
-          'Run its commands one at a time.',
-        ]
-      : [`The "${name}" gate blocks this call.`];
-  if (blocked === 'while-shut' && opens) {
-    sentences.push('The step that opens the gate has to be a call of its own.');
-  } else if (blocked === 'while-shut' && miss) sentences.push(MISSES[miss]);
-  if (suspected !== undefined) {
-    sentences.push(
-      `It could be read as "${suspected}": if that is not meant, write plain commands,`,
-      'with no variables, and put long text in a file.',
-    );
-  }
-  return { action: 'deny', code: 'gate_shut', reason: sentences.join(' '), gate: name, hint };
+/** Where a command works, as in `npm --prefix ../other test`. */
+function folderOf({ words, folder }: ShellCommand): string | undefined {
+  const index = words.findIndex((word) => FOLDER_OPTION.test(word));
+  const given = index < 0 ? undefined : (FOLDER_OPTION.exec(words[index]!)![1] ?? words[index + 1]);
+  if (given === undefined || (folder && isUnknown(folder))) return folder;
+  return isUnknown(given) ? given : resolvePath(given, folder);
 }

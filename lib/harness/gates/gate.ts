@@ -7,6 +7,7 @@ export const GATE_NAME = /^\P{Cc}{1,64}$/u;
 export const OPENED_BY_MARK = 'mark';
 /** A run whose post-tool event never comes is pushed out by later ones. */
 const MAX_RUNS = 16;
+const SPOILS = new Set<Run['needs']>(['success', 'no-failure', 'unproven']);
 
 /**
  * Blocks some calls until another has succeeded.
@@ -27,7 +28,10 @@ export interface Gate {
   blocks: Matcher[];
   /** The calls whose success opens it. Default: none, so that only `registry.mark` does. */
   openedBy?: Matcher[];
-  /** The calls that shut it again, as soon as they are allowed. Default: none. */
+  /**
+   * The calls that shut it again, as soon as they are allowed. Where there are any, a failed
+   * prerequisite shuts it too. Default: none.
+   */
   closedBy?: Matcher[];
   /** Tells the model what to do about a denial. */
   hint?: string;
@@ -58,13 +62,13 @@ export const gatesOption = z
   .default([]);
 
 /** Why a run of a gate's prerequisite does not count. */
-export type Miss = 'failed' | 'unproven' | 'unreported' | 'unclear' | 'stale' | 'unseen';
+export type Miss = Exclude<Outcome | Run['needs'], 'success' | 'no-failure'> | 'unseen';
 
 /** A prerequisite that has begun, and what it `needs` of its outcome to open the gate. */
 export interface Run {
   key: string;
   by: string;
-  needs: 'success' | 'no-failure' | 'unproven' | 'unclear' | 'stale';
+  needs: 'success' | 'no-failure' | 'unproven' | 'stale' | 'partial' | 'elsewhere' | 'unclear';
 }
 
 /** One gate of a session, or of one agent in it. */
@@ -74,6 +78,10 @@ export interface GateState {
   opened?: { at: number; by: string; id?: string | undefined } | undefined;
   runs?: Run[] | undefined;
   miss?: Miss | undefined;
+  /** How often its prerequisite has failed since it last succeeded. */
+  failures?: number | undefined;
+  /** What shut it when it was last open, in words for a denial. */
+  shutBy?: string | undefined;
   /** The ids of the marks that stood when the gate was last closed, and so no longer open it. */
   spentMark?: string | undefined;
 }
@@ -102,9 +110,18 @@ export function openingOf(
   return standing && { at: standing.at, by: OPENED_BY_MARK };
 }
 
-/** Stale runs stay listed, so that the end of one is not taken for that of a later twin. */
-export function close({ runs }: GateState, marks: Mark[]): GateState {
-  return { runs: runs?.map(spoil), spentMark: marks.map(({ id }) => id).join() || undefined };
+/** Gives the same state where there is nothing to close, so that most edits store nothing. */
+export function close(state: GateState, marks: Mark[], cause: () => string): GateState {
+  const { opened, spentMark, runs, miss, failures } = state;
+  const wasOpen = opened || marks.some(({ id }) => !spentMark?.includes(id));
+  if (!wasOpen && !miss && !runs?.some(({ needs }) => SPOILS.has(needs))) return state;
+  return {
+    // Stale runs stay listed, so that the end of one is not taken for that of a later twin.
+    runs: runs?.map(spoil),
+    spentMark: marks.map(({ id }) => id).join() || undefined,
+    shutBy: wasOpen ? cause() : state.shutBy,
+    failures,
+  };
 }
 
 export function begin(state: GateState, run: Run): GateState {
@@ -124,22 +141,23 @@ export function finish(state: GateState, run: Run, outcome: Outcome, now: number
   if (!miss) {
     // A call that the user refused never ends. Left here, it would take the end of each later twin.
     const runs = others?.filter((other) => !isTwin(other));
-    return { ...state, runs, miss, opened: { at: now, by: run.by } };
+    return { runs, spentMark: state.spentMark, opened: { at: now, by: run.by } };
   }
   // Calls with no id may end out of order, so a failure could be that of any twin.
   const runs = others?.map((other) => (miss === 'failed' && isTwin(other) ? spoil(other) : other));
-  return { ...state, runs, miss };
+  const failures = miss === 'failed' ? (state.failures ?? 0) + 1 : state.failures;
+  return { ...state, runs, miss, failures };
 }
 
-function missOf({ needs }: Run, outcome: Outcome): Miss | undefined {
-  if (needs === 'unclear') return needs;
-  if (outcome === 'failed') return outcome;
-  if (needs === 'stale') return needs;
+export function missOf({ needs }: Pick<Run, 'needs'>, outcome: Outcome): Miss | undefined {
+  if (needs === 'unclear' || needs === 'elsewhere') return needs;
+  if (outcome === 'failed' || outcome === 'denied') return outcome;
+  if (needs === 'stale' || needs === 'partial') return needs;
   if (needs === 'no-failure') return undefined;
   if (outcome !== 'success') return outcome;
   return needs === 'success' ? undefined : needs;
 }
 
 function spoil(run: Run): Run {
-  return { ...run, needs: 'stale' };
+  return SPOILS.has(run.needs) ? { ...run, needs: 'stale' } : run;
 }

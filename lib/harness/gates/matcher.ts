@@ -1,22 +1,28 @@
+import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { isPending } from '../../awaitable.js';
+import { optionError } from '../../options.js';
 import type { Call, Step, ToolCall } from '../call.js';
 import { TOOL_KINDS, type ToolKind } from '../dialects/dialect.js';
-import { CommandPattern, type Match } from '../shell/command-pattern.js';
-import type { ShellCommand } from '../shell/commands.js';
-import { compileGlob, UnsupportedGlob } from './glob.js';
+import { commandTest, type Fit, pathTest, type Role, type StepTest, toolTest } from './fields.js';
+import { UnsupportedGlob } from './glob.js';
 
 /** All the fields that are given must match. */
 export interface MatcherFields {
+  /** `write` also matches a shell line that changes files. */
   kind?: ToolKind;
   /** A name or a glob. An MCP tool matches by its bare name, or as `mcp__server__tool`. */
   tool?: string;
   /** Words, such as `'git push'`, that one command of a shell line begins with. */
   command?: string;
+  /** With `command`: no operand may follow its words, as a test file's name would. */
+  exact?: boolean;
   /** A glob: absolute, or relative to the folder in which the session works. */
   path?: string;
-  /** `claude`, `codex`, `gemini`, or what another harness calls itself. */
+  /** A name that `hookConfig` takes, such as `claude`, or what another harness calls itself. */
   harness?: string;
+  /** The commands and files that one of these matches are left out. */
+  except?: Matcher[];
   /** In `openedBy`: opens the gate without proof of success. A reported failure still does not. */
   outcome?: 'any';
 }
@@ -26,22 +32,43 @@ export interface MatcherFields {
  *
  * @example
  * const migrations: Matcher = { kind: 'write', path: 'db/migrations/**' };
+ * const code: Matcher = { kind: 'write', except: [{ path: 'docs/**' }] };
  */
 export type Matcher = MatcherFields | ((call: ToolCall) => boolean);
 
-export interface CompiledMatcher {
-  anyOutcome: boolean;
-  /** Names it in the session's state, where the tool's name would say too little. */
-  label: string | undefined;
-  matchesCall(call: Call): boolean;
-  matchStep(step: Step, call: Call): Match;
+/** A matcher that fits, or may fit, the call's step at `index`. */
+export interface Hit {
+  matcher: CompiledMatcher;
+  step: Step;
+  index: number;
+  fit: Exclude<Fit, 'no'>;
+}
+
+export const NO_HITS: readonly Hit[] = [];
+
+export class CompiledMatcher {
+  constructor(
+    readonly matchesCall: (call: Call) => boolean,
+    readonly matchStep: StepTest,
+    /** Its `command`, which names it where the tool's name would say too little. */
+    readonly label?: string,
+    readonly anyOutcome = false,
+  ) {}
+
+  hitsOf(call: Call): readonly Hit[] {
+    if (!this.matchesCall(call)) return NO_HITS;
+    let hits: Hit[] | undefined;
+    for (let index = 0; index < call.steps.length; index++) {
+      const step = call.steps[index]!;
+      const fit = this.matchStep(step, call);
+      if (fit !== 'no') (hits ??= []).push({ matcher: this, step, index, fit });
+    }
+    return hits ?? NO_HITS;
+  }
 }
 
 /** A fault in one of the app's predicates. Its message is fit for the model to read. */
 export class PredicateError extends Error {}
-
-/** `restricts`: it is listed in `blocks` or `closedBy`. */
-type Role = 'restricts' | 'opens';
 
 const glob = z
   .string()
@@ -62,25 +89,39 @@ const fieldsSchema = z.strictObject({
   command: z
     .string()
     .regex(/^\s*[^\s;&|*"'][^;&|*"']*$/, 'expected plain words, such as "git push"')
+    .regex(/(?<!.)[^<>]*$/s, "a redirect is no word of a command; use { kind: 'write' }")
     .optional(),
+  exact: z.boolean().optional(),
   path: pathGlob.optional(),
   harness: z.string().min(1).toLowerCase().optional(),
+  except: z.array(z.lazy(() => matcherSchema('exempts'))).optional(),
   outcome: z.literal('any').optional(),
 });
 
+type Fields = Omit<MatcherFields, 'except'> & { except?: CompiledMatcher[] };
+
 export function matchersOption(role: Role) {
-  const matcher = z.unknown().transform((given, context): CompiledMatcher => {
+  return z.array(matcherSchema(role));
+}
+
+function matcherSchema(role: Role): z.ZodType<CompiledMatcher> {
+  return z.unknown().transform((given, context) => {
     if (typeof given === 'function') return fromPredicate(given as Predicate, role);
     const { data, error } = fieldsSchema.safeParse(given);
     for (const { path, message } of error?.issues ?? []) {
       context.addIssue({ code: 'custom', path, message });
     }
-    if (data?.outcome && role !== 'opens') context.addIssue('"outcome" belongs in "openedBy"');
-    if (data?.command && data.path) context.addIssue('give "command" or "path", not both');
     if (!data) return z.NEVER;
-    // It would match every call, and a gate never blocks its own prerequisite.
-    if (role === 'opens' && !(data.kind || data.tool || data.command || data.path)) {
+    const { kind, tool, command, path, harness } = data;
+    if (data.outcome && role !== 'opens') context.addIssue('"outcome" belongs in "openedBy"');
+    if (command && path) context.addIssue('give "command" or "path", not both');
+    if (data.exact && !command) context.addIssue('"exact" needs a "command"');
+    // Either would match every call, and so switch the gate off.
+    if (role === 'opens' && !(kind || tool || command || path)) {
       context.addIssue('each matcher in "openedBy" needs a "kind", "tool", "command" or "path"');
+    }
+    if (role === 'exempts' && !(kind || tool || command || path || harness)) {
+      context.addIssue('an empty matcher in "except" would leave out every call');
     }
     try {
       return fromFields(data, role);
@@ -90,7 +131,25 @@ export function matchersOption(role: Role) {
       return z.NEVER;
     }
   });
-  return z.array(matcher);
+}
+
+const inRules = matcherSchema('restricts');
+/** A rule writes its matcher anew for each call, and compiling a glob is slow. */
+const compiledInRules = new LRUCache<string, CompiledMatcher>({ max: 1000 });
+
+/** For `call.matches`. */
+export function compiled(matcher: Matcher): CompiledMatcher {
+  let hasPredicate = false;
+  const key = JSON.stringify([matcher], (_name, value: unknown) => {
+    hasPredicate ||= typeof value === 'function';
+    return value;
+  });
+  const known = hasPredicate ? undefined : compiledInRules.get(key);
+  if (known) return known;
+  const { data, error } = inRules.safeParse(matcher);
+  if (error) throw optionError('call.matches', error.issues[0]!.message);
+  if (!hasPredicate) compiledInRules.set(key, data);
+  return data;
 }
 
 type Predicate = (call: ToolCall) => unknown;
@@ -107,78 +166,60 @@ function fromPredicate(predicate: Predicate, role: Role): CompiledMatcher {
     result.then(undefined, () => {});
     throw new PredicateError("A gate's predicate is async, which only a rule may be.");
   }
-  // An opener is asked about each step, or `npm test; git push` would pass as the prerequisite.
-  return {
-    anyOutcome: false,
-    label: undefined,
-    matchesCall: (call) => role === 'opens' || test(call),
-    matchStep: (step, call) =>
-      anyStep(step) === 'yes' && (role !== 'opens' || test(call.narrowedTo(step))) ? 'yes' : 'no',
-  };
+  if (role === 'restricts') {
+    return new CompiledMatcher(test, (step) => (step.change ? 'no' : anyStep(step)));
+  }
+  // It is asked about each step, or `npm test; git push` would pass as the prerequisite.
+  return new CompiledMatcher(
+    () => true,
+    (step, call) => {
+      if (anyStep(step) === 'no' || !test(call.narrowedTo(step))) return 'no';
+      if (role === 'exempts' || !step.change) return 'yes';
+      // A file opens a gate for its path, and not for the command that writes it.
+      return mayOpen(step) && !test(call.narrowedTo({ command: step.command })) ? 'yes' : 'no';
+    },
+  );
 }
 
-function fromFields(fields: MatcherFields, role: Role): CompiledMatcher {
-  const { kind, harness, command, path } = fields;
+function fromFields(fields: Fields, role: Role): CompiledMatcher {
+  const { kind, harness, command, exact = false, path, except = [] } = fields;
   const matchesTool = fields.tool === undefined ? undefined : toolTest(fields.tool);
-  const patchesCount = kind === 'write' && role === 'restricts';
-  return {
-    anyOutcome: fields.outcome === 'any',
-    label: command,
-    matchesCall: (call) =>
-      (kind === undefined || kind === call.kind || (patchesCount && appliesPatch(call))) &&
+  const test = command ? commandTest(command, exact, role) : path ? pathTest(path, role) : anyStep;
+  const seesChanges =
+    role === 'exempts' || path !== undefined || (kind === 'write' && role === 'restricts');
+
+  function matchesCall(call: Call): boolean {
+    // Whether a shell line writes is told by its steps.
+    const mayWrite = kind === 'write' && call.used.acts === 'shell';
+    return (
+      (kind === undefined || mayWrite || call.isOfKind(kind)) &&
       (harness === undefined || harness === call.harness) &&
-      (matchesTool === undefined || matchesTool(call)),
-    matchStep: command ? commandTest(command, role) : path ? pathTest(path, role) : anyStep,
-  };
+      (matchesTool === undefined || matchesTool(call.used))
+    );
+  }
+
+  function matchStep(step: Step, call: Call): Fit {
+    if (step.change ? !seesChanges : kind === 'write' && call.used.acts !== 'write') return 'no';
+    if (role === 'opens' && !mayOpen(step)) return 'no';
+    const fit = test(step, call);
+    return fit !== 'no' && except.some((each) => exempts(each, step, call)) ? 'no' : fit;
+  }
+
+  /** What only may be exempt is still blocked, and opens nothing. */
+  function exempts(matcher: CompiledMatcher, step: Step, call: Call): boolean {
+    const fit = matcher.matchesCall(call) ? matcher.matchStep(step, call) : 'no';
+    return fit === 'yes' || (fit === 'maybe' && role === 'opens');
+  }
+
+  return new CompiledMatcher(matchesCall, matchStep, command, fields.outcome === 'any');
 }
 
 /** A wrapper is judged by the commands that it runs. */
-function anyStep({ command }: Step): Match {
-  return command?.form === 'wrapper' ? 'no' : 'yes';
+function anyStep({ command, change }: Step): Fit {
+  return command?.form === 'wrapper' && !change ? 'no' : 'yes';
 }
 
-/** The only paths that a shell line has are those of a patch. */
-function appliesPatch({ kind, paths }: Call): boolean {
-  return kind === 'shell' && paths.length > 0;
-}
-
-function toolTest(pattern: string): (call: Call) => boolean {
-  // Codex writes the hyphens of an MCP name as underscores.
-  const spellings = new Set([pattern, pattern.replaceAll('-', '_')]);
-  const globs = [...spellings].map((text) => compileGlob(text, { bash: true }));
-  const matches = (name: string) => globs.some((glob) => glob(name));
-  return ({ tool, server }) =>
-    matches(tool) ||
-    (server !== undefined &&
-      (matches(`mcp__${server}__${tool}`) || matches(`mcp_${server}_${tool}`)));
-}
-
-function commandTest(words: string, role: Role): CompiledMatcher['matchStep'] {
-  const pattern = new CommandPattern(words);
-  if (role === 'restricts') {
-    return ({ command }, { kind, input }) => {
-      if (command) return pattern.match(command);
-      const hidesCommand = kind === 'shell' && !(input.command ?? input.cmd);
-      return hidesCommand ? 'maybe' : 'no';
-    };
-  }
-  // All that `bash test.sh` runs is part of that prerequisite. A wrapper may run thousands of
-  // commands, so it is judged once.
-  const wrappers = new WeakMap<ShellCommand, boolean>();
-  function isInside({ parent }: ShellCommand): boolean {
-    if (!parent) return false;
-    const inside = wrappers.get(parent) ?? (pattern.match(parent) === 'yes' || isInside(parent));
-    wrappers.set(parent, inside);
-    return inside;
-  }
-  return ({ command }) => (!command ? 'no' : isInside(command) ? 'yes' : pattern.match(command));
-}
-
-function pathTest(pattern: string, role: Role): CompiledMatcher['matchStep'] {
-  const matches = compileGlob(pattern.endsWith('/') ? `${pattern}**` : pattern);
-  return ({ path, roots }, { kind, paths }) => {
-    if (path !== undefined) return matches(path, roots) ? 'yes' : 'no';
-    const hidesPath = kind === 'write' && paths.length === 0;
-    return hidesPath && role === 'restricts' ? 'maybe' : 'no';
-  };
+/** Removing a plan is not writing one. */
+function mayOpen({ change }: Step): boolean {
+  return !change || change.how === 'write';
 }

@@ -1,4 +1,5 @@
-import { looseWords, programOf, type ShellCommand } from './commands.js';
+import type { ShellCommand } from './commands.js';
+import { isOption, looseWords, programOf } from './words.js';
 
 const EXPANSION = /[$`]/;
 const SHORT_OPTIONS = /^-[a-z]+$/i;
@@ -33,6 +34,17 @@ export class CommandPattern {
     return this.#surelyMatches(command) ? 'yes' : 'maybe';
   }
 
+  /** Whether a command that matches has operands beyond the pattern's. */
+  hasMoreOperands({ words, form }: ShellCommand): Match {
+    if (form === 'unparsed') return 'maybe';
+    const operands = words.flatMap((word, index) => (index > 0 && !isOption(word) ? index : []));
+    if (operands.length <= this.#operands.length) return 'no';
+    const certain = operands.filter(
+      (index) => !mayBeValue(words[index - 1]!) && !EXPANSION.test(words[index]!),
+    );
+    return certain.length > this.#operands.length ? 'yes' : 'maybe';
+  }
+
   #mayMatch({ program, words, form }: ShellCommand): boolean {
     if (form === 'unparsed') return this.#appearsIn(words);
     // An expansion may stand for any word, but one word at least must be there to read.
@@ -64,11 +76,11 @@ export class CommandPattern {
       if (isOption(word)) continue;
       const before = words[index - 1]!;
       const expands = EXPANSION.test(word) && !TAKES_PLACE.test(before);
-      const mayBeValue = isOption(before) && !before.includes('=') && !before.startsWith('--no-');
       const advanced = readings
         .filter((matched) => expands || word === this.#operands[matched])
         .map((matched) => matched + 1);
-      readings = mayBeValue || expands ? [...new Set([...readings, ...advanced])] : advanced;
+      readings =
+        mayBeValue(before) || expands ? [...new Set([...readings, ...advanced])] : advanced;
     }
     return readings.includes(this.#operands.length);
   }
@@ -77,8 +89,8 @@ export class CommandPattern {
     return this.#options.every((option) => {
       if (words.some((word) => word === option || word.startsWith(`${option}=`))) return true;
       if (!SHORT_OPTIONS.test(option)) return false;
-      // `-rf` is also written `-fr` and `-r -f`, and `-i` as `-i.bak`.
-      const letters = words.map((word) => /^-([a-z]+)/i.exec(word)?.[1] ?? '').join('');
+      // `-rf` is also written `-fr` and `-r -f`, and `-i` as `-i.bak` or `-0pi`.
+      const letters = words.map((word) => /^-(\w+)/.exec(word)?.[1] ?? '').join('');
       return Array.from(option.slice(1)).every((letter) => letters.includes(letter));
     });
   }
@@ -91,6 +103,7 @@ export class CommandPattern {
   }
 }
 
-function isOption(word: string): boolean {
-  return word.length > 1 && word.startsWith('-');
+/** Whether the word after this one may be its value. */
+function mayBeValue(before: string): boolean {
+  return isOption(before) && !before.includes('=') && !before.startsWith('--no-');
 }

@@ -1,5 +1,18 @@
-import { type Command, forEachChild, parse, type SyntaxNode } from 'unbash';
-import { unwrap } from './wrappers.js';
+import type { AndOr, Command, Pipeline, Redirection, Statement, SyntaxNode } from 'unbash';
+import { forEachChild, parse } from 'unbash';
+import { Places } from './places.js';
+import { outputOf, printedBy, textIn } from './redirects.js';
+import {
+  endsInExit,
+  type Failures,
+  failuresAfter,
+  forgesStatus,
+  LENIENT,
+  stopsOnFailure,
+} from './status.js';
+import { looseWords, programOf } from './words.js';
+import { unwrap, type Wrapped } from './wrappers.js';
+import { type Change, changesAmong, changesBy } from './writes.js';
 
 /** Wrappers and substitutions inside one another, each of which reads its text again. */
 const MAX_DEPTH = 8;
@@ -10,9 +23,11 @@ const MAX_SCANNED = 4 * 2 ** 20;
 const MAY_SUBSTITUTE = /[`(]|\$\{/;
 /**
  * PowerShell that Bash reads the same way, once its backslashes are doubled: words, lists, pipes,
- * `2>&1`, and quoted text with no expansion. PowerShell takes curly quotes for quotes too.
+ * redirects, and quoted text with no expansion. PowerShell takes curly quotes for quotes too.
  */
-const PLAIN_POWERSHELL = /^(?:[\w \n./\\:=;|-]|&&|>&1|"[^"$`“”„]*"|'[^'\\‘-‛]*')*$/;
+const PLAIN_POWERSHELL =
+  /^(?:[\w \n./\\:=;|>-]|&&|(?<=>)(?:&1| ?\$null)|"[^"$`“”„]*"|'[^'\\‘-‛]*')*$/;
+const POWERSHELL_VARIABLE = /^(?:\$env:\w+ ?= ?(?:\w+|"\w*"|'\w*');\s*)+/;
 
 export interface ShellCommand {
   program: string;
@@ -21,46 +36,44 @@ export interface ShellCommand {
   form: 'simple' | 'wrapper' | 'unparsed';
   /** The line can only succeed if this command has run and succeeded. */
   proven: boolean;
+  /** Where it runs, if the harness has said where the line begins. */
+  folder: string | undefined;
+  /** What it does to files, by its own work and by its redirects. */
+  changes: Change[];
   /** The wrapper that runs it. */
-  parent?: ShellCommand;
+  parent: ShellCommand | undefined;
+  /** The command whose output is piped into it. */
+  source: ShellCommand | undefined;
+  /** The text that the line itself gives it to read. */
+  stdin: string | undefined;
+}
+
+/** The shell that a line is given to. */
+export interface Shell {
+  grammar: 'bash' | 'powershell';
+  folder: string | undefined;
+  project: string | undefined;
+  /** It runs the line as a condition, where `set -e` has no effect. */
+  ignoresErrexit: boolean;
 }
 
 /** Every command of a shell line, in the order in which they begin. */
-export function commandsOf(line: string, grammar: 'bash' | 'powershell'): ShellCommand[] {
-  let source = line.replaceAll('\r\n', '\n').trim();
-  if (grammar === 'powershell') {
-    if (!PLAIN_POWERSHELL.test(source)) return [unparsed(source)];
-    source = source.replaceAll('\\', '\\\\');
-  }
-  const reader = new LineReader();
+export function commandsOf(line: string, shell: Shell): ShellCommand[] {
+  const text = line.replaceAll('\r\n', '\n').trim();
+  const reader = new LineReader(shell);
   try {
-    reader.readScript(source, true, 0);
+    if (shell.grammar === 'bash') reader.readScript(text, true, 0);
+    else reader.readPowerShell(text.replace(POWERSHELL_VARIABLE, ''));
   } catch (error) {
     // The parser bounds its own nesting, but not the depth of a long arithmetic chain.
     if ((error as Error).name !== 'RangeError') throw error;
     reader.complete = false;
   }
 
+  if (!reader.complete) reader.addUnparsed(text);
   const { commands, complete, statusForged } = reader;
-  if (!complete) commands.push(unparsed(source));
   if (!complete || statusForged) for (const command of commands) command.proven = false;
   return commands;
-}
-
-/** The program that a command's first word names: `git` for `/usr/bin/git`, `Git.exe` and `git@2`. */
-export function programOf(word: string): string {
-  const name = word.slice(Math.max(word.lastIndexOf('/'), word.lastIndexOf('\\')) + 1);
-  return name.toLowerCase().replace(/\.(?:exe|cmd|bat)$|(?<=.)@[^@]*$/, '');
-}
-
-/** The words of text in no known grammar, with quotes and operators dropped. */
-export function looseWords(text: string): string[] {
-  // A backslash may be an escape or end a Windows folder, so it parts two words either way.
-  return text.replace(/["']/g, '').match(/[^\s;&|(){}<>,=`\\]+/g) ?? [];
-}
-
-function unparsed(line: string): ShellCommand {
-  return { program: '', words: looseWords(line), form: 'unparsed', proven: false };
 }
 
 class LineReader {
@@ -69,38 +82,57 @@ class LineReader {
   complete = true;
   /** The line may end early with status 0, or redefine a command. */
   statusForged = false;
+  readonly #places: Places;
+  #failures: Failures;
+  #source: ShellCommand | undefined;
   #scanned = 0;
 
-  readScript(source: string, proven: boolean, depth: number): void {
-    this.#scanned += source.length * (1 + (source.match(RESCANS)?.length ?? 0));
+  constructor(private readonly shell: Shell) {
+    this.#places = new Places(shell.folder, shell.project);
+    this.#failures = shell.ignoresErrexit ? { ...LENIENT, inCondition: true } : LENIENT;
+  }
+
+  readScript(text: string, proven: boolean, depth: number): void {
+    this.#scanned += text.length * (1 + (text.match(RESCANS)?.length ?? 0));
     if (this.#scanned > MAX_SCANNED) this.complete = false;
-    else this.#visit(parse(source), proven, depth);
+    else this.#visit(parse(text), proven, depth);
+  }
+
+  readPowerShell(text: string): void {
+    if (PLAIN_POWERSHELL.test(text)) this.readScript(text.replaceAll('\\', '\\\\'), true, 0);
+    else this.complete = false;
+  }
+
+  addUnparsed(text: string): void {
+    const command = this.#push('', looseWords(text), false);
+    command.form = 'unparsed';
+    this.#places.folder = this.shell.folder;
+    command.changes = this.#place(changesAmong(command.words));
   }
 
   #visit(node: SyntaxNode, proven: boolean, depth: number): void {
     switch (node.type) {
       case 'Script':
         if (node.errors?.length) this.complete = false;
-        return this.#visitList(node.commands, node.commands.length - 1, proven, depth);
+        return this.#visitStatements(node.commands, proven, depth);
       case 'CompoundList':
-        return this.#visitList(node.commands, node.commands.length - 1, proven, depth);
-      case 'Statement':
-        return this.#visit(node.command, proven && !node.background, depth);
-      case 'AndOr': {
-        // The operand after an `||` may never have run.
-        const lastOr = node.operators.lastIndexOf('||');
-        return this.#visitList(node.commands, lastOr < 0 ? 0 : lastOr + 2, proven, depth);
-      }
-      case 'Pipeline': {
-        const negated = node.prefixes.some(({ type }) => type === 'Negation');
-        return this.#visitList(node.commands, node.commands.length - 1, proven && !negated, depth);
-      }
+        return this.#visitStatements(node.commands, proven, depth);
+      case 'AndOr':
+        return this.#visitAndOr(node, proven, depth);
+      case 'Pipeline':
+        return this.#visitPipeline(node, proven, depth);
       case 'Subshell':
+        return this.#apart(() => this.#visit(node.body, proven, depth));
       case 'BraceGroup':
         return this.#visit(node.body, proven, depth);
-      case 'Redirected':
-        this.#visitList(node.redirects, 0, false, depth);
-        return this.#visit(node.command, proven, depth);
+      case 'Redirected': {
+        for (const redirect of node.redirects) this.#visit(redirect, false, depth);
+        const outputs = this.#outputsOf(node.redirects);
+        const count = this.commands.length;
+        this.#visit(node.command, proven, depth);
+        if (this.commands.length === count) this.#push('', [], false);
+        return this.#addToLast(outputs);
+      }
       case 'Command':
         return this.#visitCommand(node, proven, depth);
       case 'Word':
@@ -108,59 +140,168 @@ class LineReader {
         return MAY_SUBSTITUTE.test(node.text) ? this.#visitText(node, depth) : undefined;
       case 'HereDocBody':
         return this.#visitText(node, depth);
+      case 'For':
+        this.#places.assign(
+          node.name.text,
+          node.wordlist?.[1] ? undefined : node.wordlist?.[0]?.value,
+        );
+        break;
       case 'Function':
         this.statusForged = true;
         break;
     }
+    const before = this.#failures;
     forEachChild(node, (child) => this.#visit(child, false, depth));
+    this.#keepOnly(before);
   }
 
   #visitText(node: SyntaxNode, depth: number): void {
     if (depth >= MAX_DEPTH) this.complete = false;
-    else forEachChild(node, (child) => this.#visit(child, false, depth + 1));
+    else this.#apart(() => forEachChild(node, (child) => this.#visit(child, false, depth + 1)));
   }
 
-  #visitList(nodes: readonly SyntaxNode[], firstProven: number, proven: boolean, depth: number) {
-    for (let index = 0; index < nodes.length; index++) {
-      this.#visit(nodes[index]!, proven && index >= firstProven, depth);
+  #visitStatements(statements: readonly Statement[], proven: boolean, depth: number): void {
+    for (const [index, { command, background }] of statements.entries()) {
+      const decides = index === statements.length - 1 || stopsOnFailure(command, this.#failures);
+      if (background) this.#apart(() => this.#visit(command, false, depth));
+      else this.#visit(command, proven && decides, depth);
     }
+  }
+
+  #visitAndOr(node: AndOr, proven: boolean, depth: number): void {
+    const { commands, operators } = node;
+    // The operand after an `||` may never have run, unless all that it does is to fail the line.
+    const lastOr = (endsInExit(node) ? operators.slice(0, -1) : operators).lastIndexOf('||');
+    const firstProven = lastOr < 0 ? 0 : lastOr + 2;
+    const { inCondition } = this.#failures;
+    let certain = this.#failures;
+    for (const [index, command] of commands.entries()) {
+      this.#setCondition(inCondition || index < commands.length - 1);
+      this.#visit(command, proven && index >= firstProven, depth);
+      if (index === 0) certain = this.#failures;
+      else if (operators[index - 1] === '||' || operators[index] === '||') this.#keepOnly(certain);
+    }
+    this.#keepOnly(certain);
+  }
+
+  #visitPipeline({ commands, prefixes }: Pipeline, proven: boolean, depth: number): void {
+    const decides = proven && !prefixes.some(({ type }) => type === 'Negation');
+    const { pipefail } = this.#failures;
+    const outer = this.#source;
+    for (const [index, command] of commands.entries()) {
+      const counts = decides && (pipefail || index === commands.length - 1);
+      this.#apart(() => this.#visit(command, counts, depth));
+      this.#source = this.commands.at(-1);
+    }
+    this.#source = outer;
   }
 
   #visitCommand(node: Command, proven: boolean, depth: number): void {
     const words: string[] = [];
-    for (const part of node.prefix) this.#visit(part, false, depth);
-    for (const part of node.name ? [node.name, ...node.suffix] : node.suffix) {
+    let redirects: Redirection[] | undefined;
+    for (const part of node.name ? [...node.prefix, node.name, ...node.suffix] : node.prefix) {
       this.#visit(part, false, depth);
       if (part.type === 'Word') words.push(part.value);
-      else if (part.type === 'Assignment') words.push(part.text);
-    }
-    this.#add(words, proven, depth);
-  }
-
-  #add(words: string[], proven: boolean, depth: number): void {
-    const program = programOf(words[0] ?? '');
-    if (forgesStatus(program, words)) this.statusForged = true;
-    const wrapped = unwrap(program, words);
-    const command: ShellCommand = { program, words, form: 'simple', proven };
-    const firstInner = this.commands.push(command);
-    if (!wrapped) return;
-
-    if (wrapped.form === 'unknown' || depth >= MAX_DEPTH) this.complete = false;
-    else if (wrapped.form === 'script') {
-      this.readScript(wrapped.script, proven && wrapped.keepsStatus, depth + 1);
-    } else {
-      for (const inner of wrapped.commands) {
-        this.#add(inner, proven && wrapped.keepsStatus, depth + 1);
+      else if (part.type !== 'Assignment') (redirects ??= []).push(part);
+      else {
+        if (words.length > 0) words.push(part.text);
+        // Before a command, it is set for that command alone, and not for its words.
+        const lasts = words.length > 0 || !node.name;
+        const value = part.value.type === 'Word' && !part.append ? part.value.value : undefined;
+        if (lasts) this.#places.assign(part.name, value);
       }
     }
+    const outputs = redirects && this.#outputsOf(redirects);
+    this.#add(words, (redirects && textIn(redirects)) ?? printedBy(this.#source), proven, depth);
+    if (outputs) this.#addToLast(outputs);
+  }
+
+  #add(words: string[], stdin: string | undefined, proven: boolean, depth: number): void {
+    const program = programOf(words[0] ?? '');
+    if (forgesStatus(program, words)) this.statusForged = true;
+    const command = this.#push(program, words, proven);
+    command.stdin = stdin;
+    command.changes = this.#place(changesBy(program, words, stdin));
+    if (program === 'set') this.#failures = failuresAfter(words, this.#failures);
+    this.#places.follow(program, words);
+
+    const wrapped = unwrap(program, words, stdin);
+    if (!wrapped) return;
+    const firstInner = this.commands.length;
+    this.#addWrapped(wrapped, stdin, proven, depth + 1);
     for (const inner of this.commands.slice(firstInner)) {
       inner.parent ??= command;
       command.form = 'wrapper';
     }
   }
-}
 
-function forgesStatus(program: string, words: string[]): boolean {
-  if (program === 'exit' || program === 'return') return !/^[1-9]\d?$/.test(words[1] ?? '');
-  return program === 'trap' || program === 'alias' || (program === 'exec' && words.length > 1);
+  #addWrapped(wrapped: Wrapped, stdin: string | undefined, proven: boolean, depth: number): void {
+    if (wrapped.form === 'unknown' || depth > MAX_DEPTH) return void (this.complete = false);
+    const counts = proven && wrapped.keepsStatus;
+    if (wrapped.form === 'commands') {
+      for (const words of wrapped.commands) this.#add(words, stdin, counts, depth);
+      return;
+    }
+    const { script, newShell } = wrapped;
+    if (!newShell) return this.readScript(script, counts, depth);
+    this.#apart(() => {
+      this.#failures = failuresAfter(newShell, LENIENT);
+      this.readScript(script, counts, depth);
+    });
+  }
+
+  #push(program: string, words: string[], proven: boolean): ShellCommand {
+    const command: ShellCommand = {
+      program,
+      words,
+      form: 'simple',
+      proven,
+      folder: this.#places.folder,
+      changes: [],
+      parent: undefined,
+      source: this.#source,
+      stdin: undefined,
+    };
+    this.commands.push(command);
+    return command;
+  }
+
+  #outputsOf(redirects: readonly Redirection[]): Change[] {
+    return this.#place(redirects.flatMap(outputOf));
+  }
+
+  /** What a group or a wrapper prints is taken for the output of its last command. */
+  #addToLast(outputs: Change[]): void {
+    const last = this.commands.at(-1)!;
+    last.changes = last.changes.concat(outputs);
+  }
+
+  #place(changes: Change[]): Change[] {
+    return changes.length > 0 ? changes.flatMap((each) => this.#places.place(each) ?? []) : changes;
+  }
+
+  /** In a subshell, whose folder and options end with it. */
+  #apart(visit: () => void): void {
+    const { folder } = this.#places;
+    const failures = this.#failures;
+    visit();
+    this.#places.folder = folder;
+    this.#failures = failures;
+  }
+
+  /** Forgets the options that were switched on by a command that may not have run. */
+  #keepOnly(certain: Failures): void {
+    const { errexit, pipefail, inCondition } = this.#failures;
+    if (certain === this.#failures) return;
+    this.#failures = {
+      errexit: errexit && certain.errexit,
+      pipefail: pipefail && certain.pipefail,
+      inCondition,
+    };
+  }
+
+  #setCondition(inCondition: boolean): void {
+    if (inCondition !== this.#failures.inCondition)
+      this.#failures = { ...this.#failures, inCondition };
+  }
 }

@@ -1,7 +1,8 @@
 /** What a command runs in its turn. `keepsStatus`: its success means that of what it ran. */
 export type Wrapped =
   | { form: 'commands'; commands: string[][]; keepsStatus: boolean }
-  | { form: 'script'; script: string; keepsStatus: boolean }
+  /** `newShell` has the name and options of the shell that is started to run it. */
+  | { form: 'script'; script: string; keepsStatus: boolean; newShell?: string[] }
   /** It runs text that cannot be had from its arguments, or that is not Bash. */
   | { form: 'unknown' };
 
@@ -64,6 +65,7 @@ const PREFIXES = new Map<string, Prefix>(
   } satisfies Record<string, Prefix>),
 );
 
+const HAS_SUBCOMMANDS = new Set([...PREFIXES.keys()].map((name) => name.split(' ')[0]));
 const BOURNE_SHELLS = new Set(['bash', 'sh', 'zsh', 'dash', 'ksh', 'ash']);
 const OTHER_RUNNERS = new Set([
   ...'fish su watch parallel flock'.split(' '),
@@ -71,12 +73,12 @@ const OTHER_RUNNERS = new Set([
 ]);
 const ASSIGNMENT = /^\w+=/;
 
-export function unwrap(program: string, words: string[]): Wrapped | undefined {
+export function unwrap(program: string, words: string[], stdin?: string): Wrapped | undefined {
   const prefix = PREFIXES.get(program);
   if (prefix) return afterPrefix(prefix, words);
-  const subcommand = PREFIXES.get(`${program} ${words[1]}`);
+  const subcommand = HAS_SUBCOMMANDS.has(program) && PREFIXES.get(`${program} ${words[1]}`);
   if (subcommand) return afterPrefix(subcommand, words.slice(1));
-  if (BOURNE_SHELLS.has(program)) return shellScript(words);
+  if (BOURNE_SHELLS.has(program)) return shellScript(words, stdin);
   if (OTHER_RUNNERS.has(program)) return { form: 'unknown' };
   if (program === 'find') return findActions(words);
   if (program === 'trap') return { form: 'script', script: words[1] ?? '', keepsStatus: false };
@@ -103,7 +105,7 @@ function afterPrefix(prefix: Prefix, words: string[]): Wrapped | undefined {
   return undefined;
 }
 
-function shellScript(words: string[]): Wrapped | undefined {
+function shellScript(words: string[], stdin: string | undefined): Wrapped | undefined {
   let flags = '';
   let index = 1;
   for (; index < words.length && /^[-+]/.test(words[index]!); index++) {
@@ -112,12 +114,14 @@ function shellScript(words: string[]): Wrapped | undefined {
     if (/^[-+][a-z]*o$|^--(?:rcfile|init-file)$/i.test(word)) index++;
   }
   const operand = words[index];
+  const newShell = words.slice(0, index);
   if (operand === undefined || (flags.includes('s') && !flags.includes('c'))) {
-    // The script comes on standard input, from a pipe or a here-document.
-    return { form: 'unknown' };
+    if (stdin === undefined) return { form: 'unknown' };
+    // One of the script's commands may read the rest of it as its own input.
+    return { form: 'script', script: stdin, keepsStatus: false, newShell };
   }
   const keepsStatus = !flags.includes('n');
-  if (flags.includes('c')) return { form: 'script', script: operand, keepsStatus };
+  if (flags.includes('c')) return { form: 'script', script: operand, keepsStatus, newShell };
   return { form: 'commands', commands: [words.slice(index)], keepsStatus };
 }
 

@@ -1,0 +1,232 @@
+import { describe, expect, test } from '@jest/globals';
+import { harnessGuard } from 'sessionward';
+import { guardedApp, PLAN, TESTS } from './guarded-app.js';
+
+async function setUp(gate = TESTS, harness = 'claude', options = {}) {
+  const app = await guardedApp({ gates: [gate], ...options });
+  return { ...app, agent: app.as(harness, { user: 'ann' }) };
+}
+
+async function opens(line, gate, harness) {
+  const { agent } = await setUp(gate, harness);
+  await agent.run(line);
+  return agent.mayRun('git push');
+}
+
+describe('a failed prerequisite', () => {
+  test('shuts the gate that one passing file had opened', async () => {
+    const { agent } = await setUp();
+    await agent.run('npm test -- one.test.js');
+    await (await agent.shell('npm test')).fail();
+    expect((await agent.shell('git push')).denial).toContain('shut by a failed run of "npm test"');
+    await agent.run('npm test');
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+
+  test('spends a mark', async () => {
+    const { agent, registry } = await setUp();
+    await registry.mark({ principal: 'ann' }, 'tests');
+    await (await agent.shell('npm test')).fail();
+    expect(await agent.mayRun('git push')).toBe(false);
+  });
+
+  test('leaves a gate open that nothing closes', async () => {
+    const { agent } = await setUp(PLAN);
+    await agent.plan();
+    await (await agent.mcp('plan')).fail();
+    expect(await agent.mayWrite()).toBe(true);
+  });
+
+  test('shuts nothing where it ran outside the project', async () => {
+    const { agent } = await setUp();
+    await agent.run('npm test');
+    await (await agent.shell('cd /tmp/copy && npm test')).fail();
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+
+  test('is for the user to hear of, the third time in a row', async () => {
+    const { agent } = await setUp();
+    async function denialAfterFailure() {
+      await agent.write();
+      await (await agent.shell('npm test')).fail();
+      return (await agent.shell('git push')).denial;
+    }
+    expect(await denialAfterFailure()).toContain(TESTS.hint);
+    expect(await denialAfterFailure()).toContain(TESTS.hint);
+    const third = await denialAfterFailure();
+    expect(third).toContain('tell the user');
+    expect(third).not.toContain(TESTS.hint);
+
+    await agent.write();
+    expect((await agent.shell('git push')).denial).toContain(TESTS.hint);
+    await agent.run('npm test');
+    expect(await denialAfterFailure()).toContain(TESTS.hint);
+  });
+});
+
+test.each([
+  ['cd packages/a && npm test', true],
+  ['cd ~/project && npm test', true],
+  ['(cd /tmp && ls); npm test', true],
+  ['cd "$(git rev-parse --show-toplevel)" && npm test', true],
+  ['cd ../other && npm test', false],
+  ['cd ../project2 && npm test', false],
+  ['npm --prefix ../other test', false],
+  ['npm --prefix=/other test', false],
+  ['cd "$other" && npm test', false],
+])('%j runs in the project: %s', async (line, inside) => {
+  expect(await opens(line)).toBe(inside);
+});
+
+test('a run opens nothing after an earlier cd, or in the folder that its input names', async () => {
+  const { agent, as } = await setUp();
+  await agent.send({ hook_event_name: 'SessionStart' });
+  await as('claude', { user: 'ann', cwd: '/other' }).run('npm test');
+  expect((await agent.shell('git push')).denial).toContain('folder where the session began');
+  const tool_input = { command: 'npm test', workdir: '../other' };
+  await (await agent.begin({ tool_name: 'Bash', tool_input })).succeed();
+  expect(await agent.mayRun('git push')).toBe(false);
+});
+
+test.each([
+  ['set -o pipefail; npm test 2>&1 | tail -20', true],
+  ['cd a && set -o pipefail && npm test | tail', true],
+  ['set -euo pipefail\nnpm test | tail\necho done', true],
+  ['set -o errexit; (npm test); echo done', true],
+  ['bash -eo pipefail -c "npm test | tail; echo done"', true],
+  ['npm test || exit 1; echo done', true],
+  ['set -e; npm test | tail', false],
+  ['set -o pipefail; npm test | tail; echo done', false],
+  ['set -o pipefail; set +o pipefail; npm test | tail', false],
+  ['(set -o pipefail); npm test | tail', false],
+  ['if false; then set -o pipefail; fi; npm test | tail', false],
+  ['true || set -o pipefail; npm test | tail', false],
+  ['set -o pipefail; bash -c "npm test | tail"', false],
+  ['set -o pipefail; ! npm test | tail', false],
+  ['set -e; npm test && echo green; echo done', false],
+  ['set -e; { npm test && ls; }; echo done', false],
+  ['(set -e; npm test; echo done) && ls', false],
+  ['set -e; npm test & echo done', false],
+  ['npm test; set -e; ls', false],
+  ['set -- -e; npm test; ls', false],
+])('the success of %j proves the tests: %s', async (line, proves) => {
+  expect(await opens(line, TESTS, 'gemini')).toBe(proves);
+});
+
+test('in Claude Code, whose shell ignores set -e, only a new shell makes it count', async () => {
+  expect(await opens('set -e; npm test; echo done')).toBe(false);
+  expect(await opens('bash -ec "npm test; echo done"')).toBe(true);
+  expect(await opens('set -euo pipefail; npm test | tail')).toBe(true);
+});
+
+describe('a run that cannot count', () => {
+  const advice = expect.stringMatching(
+    /^This run will not open the "tests" gate.*set -o pipefail;/,
+  );
+
+  test('runs as it is, and Claude Code is told at once how to write it', async () => {
+    const { agent } = await setUp();
+    expect((await agent.shell('npm test | tail')).answer).toEqual({
+      hookSpecificOutput: { hookEventName: 'PreToolUse', additionalContext: advice },
+    });
+  });
+
+  test('is explained to Gemini CLI with its result', async () => {
+    const { agent } = await setUp(TESTS, 'gemini');
+    expect((await agent.run('npm test | tail')).hookSpecificOutput.additionalContext).toEqual(
+      advice,
+    );
+  });
+
+  test('is not remarked on while the gate is open, or in a dry run', async () => {
+    const { agent } = await setUp();
+    await agent.run('npm test');
+    expect((await agent.shell('npm test | tail')).answer).toEqual({});
+    const dry = await setUp(TESTS, 'claude', { dryRun: true });
+    expect((await dry.agent.shell('npm test | tail')).answer).toEqual({});
+  });
+});
+
+test('`exact` demands the whole suite, and a part that fails still shuts the gate', async () => {
+  const { agent } = await setUp({ ...TESTS, openedBy: [{ command: 'npm test', exact: true }] });
+  for (const line of ['npm test -- one.test.js', 'npm test -w a', 'npm test -- $files']) {
+    await agent.run(line);
+    expect((await agent.shell('git push')).denial).toContain('ran only a part');
+  }
+  await agent.run('CI=1 npm test -- --ci > log');
+  expect(await agent.mayRun('git push')).toBe(true);
+  await (await agent.shell('npm test -- one.test.js')).fail();
+  expect(await agent.mayRun('git push')).toBe(false);
+});
+
+test('`exact` in `blocks` lets only a command that surely has more operands pass', async () => {
+  const { agent } = await setUp({ name: 'g', blocks: [{ command: 'git push', exact: true }] });
+  const lines = ['git push', 'git -C a push', 'git push $remote', 'git push origin a'];
+  expect(await Promise.all(lines.map(agent.mayRun))).toEqual([false, false, false, true]);
+});
+
+test('a denial and its event say what matched, and what shut the gate', async () => {
+  const { agent, decisions, clock } = await setUp({ ...TESTS, ttlMs: 1000 });
+  await agent.run('npm test');
+  await agent.write('src/a.js');
+  await agent.write('src/b.js');
+  expect((await agent.shell('git push https://ann:secret@example.com')).denial).toBe(
+    'The "tests" gate blocks this call. It matched "git push". ' +
+      'The gate was shut by a write to src/a.js. Run npm test.',
+  );
+  expect(decisions.at(-1)).toMatchObject({ matched: '"git push"', shutBy: 'a write to src/a.js' });
+
+  await agent.run('npm test');
+  clock.advance(1000);
+  expect((await agent.shell('git push')).denial).toContain('shut by its time limit');
+});
+
+describe('except', () => {
+  test('leaves out files one by one', async () => {
+    const closedBy = [{ kind: 'write', except: [{ path: '**/*.md' }, { command: 'gofmt' }] }];
+    const { agent } = await setUp({ ...TESTS, closedBy });
+    await agent.run('npm test');
+    await agent.write('README.md');
+    await agent.run('echo > docs/a.md; gofmt -w .');
+    expect(await agent.mayRun('git push')).toBe(true);
+    await agent.run('touch docs/b.md a.js');
+    expect(await agent.mayRun('git push')).toBe(false);
+  });
+
+  test('leaves out commands one by one, and only where it surely fits', async () => {
+    const except = [{ command: 'git push backup' }, ({ commands }) => commands[0].includes('-n')];
+    const { agent } = await setUp({ name: 'g', blocks: [{ command: 'git push', except }] });
+    const lines = ['git push backup', 'git push -n', 'git push -n && git push', 'git push $to'];
+    expect(await Promise.all(lines.map(agent.mayRun))).toEqual([true, true, false, false]);
+  });
+
+  test('keeps a run from opening a gate', async () => {
+    const openedBy = [{ command: 'npm test', except: [{ command: 'npm test --onlyChanged' }] }];
+    expect(await opens('npm test -- --onlyChanged', { ...TESTS, openedBy })).toBe(false);
+    expect(await opens('npm test', { ...TESTS, openedBy })).toBe(true);
+  });
+});
+
+test.each([
+  [{ kind: 'write', except: [{ path: undefined }] }, 'would leave out every call'],
+  [{ kind: 'write', exact: true }, '"exact" needs a "command"'],
+])('refuses the matcher %j', (matcher, message) => {
+  expect(() => harnessGuard({ gates: [{ name: 'g', blocks: [matcher] }] })).toThrow(message);
+});
+
+describe('call.matches', () => {
+  const denying = (matcher) => ({
+    rules: [({ matches }) => (matches(matcher) ? { deny: 'Not approved.' } : undefined)],
+  });
+
+  test('finds a command as a gate would', async () => {
+    const { mayRun } = (await guardedApp(denying({ command: 'deploy' }))).as('claude');
+    const lines = ['deploy', './deploy', 'bin/deploy prod', 'bash ./deploy', 'echo deploy'];
+    expect(await Promise.all(lines.map(mayRun))).toEqual([false, false, false, false, true]);
+  });
+
+  test('fails its rule on a mistake, and so denies', async () => {
+    const { as, warnings } = await guardedApp(denying({ comand: 'deploy' }));
+    expect([await as('claude').mayRun('ls'), warnings]).toEqual([false, ['rule_failed']]);
+  });
+});

@@ -1,0 +1,53 @@
+import { commandHandler, flat, type FlatHookConfig } from '../hook-handlers.js';
+import { claude } from './claude.js';
+import { COMMON_FIELDS, eventOf, isObject, type NativeDialect } from './dialect.js';
+
+/** The last line of a finished command's result, and the only sign of how it ended. */
+const EXIT_LINE = /<(?:shellId: [^<>]* completed|exited) with exit code (-?\d+)>\s*$/;
+const MAX_EXIT_LINE_LENGTH = 200;
+const MAX_NAME_PARTS = 16;
+
+/** Events that are spelled as Claude Code's get its fields and tool names, but not its results. */
+export const copilot: NativeDialect<'copilot', FlatHookConfig> = {
+  name: 'copilot',
+  recognises: (payload) =>
+    'tool_result' in payload ||
+    'parent_agent_id' in payload ||
+    ('timestamp' in payload && !('transcript_path' in payload)),
+  settingsFile: '.github/hooks/sessionward.json',
+  setupNote: 'Copilot CLI loads these hooks once you have trusted the folder.',
+  alsoReads: {
+    file: claude.settingsFile,
+    warning:
+      'Copilot CLI reads this file too. It drops hooks with an http: URL, denies every tool where ' +
+      'the address is private, and otherwise sends its events through them.',
+  },
+  fields: { ...COMMON_FIELDS, parent: 'parent_agent_id' },
+  events: claude.events,
+  tools: { write: 'create', read: 'view rg', essential: 'task_complete tool_search_tool' },
+  asks: true,
+  pairsBy: 'input',
+
+  // An MCP tool is `server-tool`, and either name may hold hyphens of its own.
+  toolOf(name) {
+    const parts = name.split('-');
+    if (parts.length < 2 || name.startsWith('mcp__')) return undefined;
+    const otherNames = parts.slice(1, MAX_NAME_PARTS).map((_, at) => parts.slice(at + 1).join('-'));
+    return { name: parts.pop()!, server: parts.join('-'), kind: 'mcp', otherNames };
+  },
+
+  outcomeOf({ tool }, payload) {
+    const result = isObject(payload.tool_result) ? payload.tool_result : {};
+    if (eventOf(payload) !== 'posttooluse' || result.result_type !== 'success') return 'failed';
+    if (tool.kind !== 'shell') return 'success';
+    const text = typeof result.text_result_for_llm === 'string' ? result.text_result_for_llm : '';
+    const status = EXIT_LINE.exec(text.slice(-MAX_EXIT_LINE_LENGTH))?.[1];
+    return status === undefined ? 'unproven' : status === '0' ? 'success' : 'failed';
+  },
+
+  answer: (decision) => (decision.action === 'allow' ? {} : claude.answer(decision)),
+  nudgeAfterTool: (additionalContext) => ({ additionalContext }),
+
+  // Its HTTP hooks refuse plain HTTP and private addresses, and let the tool run at a time-out.
+  settingsOf: flat(commandHandler),
+};

@@ -1,0 +1,101 @@
+import { MAX_TOTAL_LENGTH, resolvePath } from '../paths.js';
+import { isOption } from './words.js';
+import type { Change } from './writes.js';
+
+/** Past these lengths a folder or a variable counts as unknown, which bounds what they expand to. */
+const MAX_FOLDER_LENGTH = 1024;
+const MAX_VALUE_LENGTH = 256;
+/** Stands for a folder that the line works out as it runs. */
+const UNKNOWN_FOLDER = '$?';
+const NEW_TEMPORARY = '/tmp/tmp.XXXXXX';
+
+const CHANGES_FOLDER = new Set('cd pushd popd set-location push-location pop-location'.split(' '));
+const EXPANSION = /^~(?=\/|$)|\$(?:env:)?(\w+)|\$\{(\w+)(?::?-[^{}]*)?\}|\$\(([^()]*)\)|`([^`]*)`/g;
+const ONLY_EXPANSION = /^(?:\.\/)?(?:\$[\w@*]+|\$\{[^}]*\}|\$\(.*\)|`.*`|\{\})$/s;
+const NO_FILE = /^(?:\/dev\/(?!shm\/)|\/proc\/self\/fd\/|>\(|(?:-|nul|\$null)$)/i;
+const HOME = /^(?:\/root|(?:[a-z]:)?\/(?:home|Users)\/[^/]+)(?=\/|$)/i;
+
+/** Whether a path begins with something that only the running shell knows. */
+export function isUnknown(path: string): boolean {
+  return /^[$`~]/.test(path);
+}
+
+/** Follows a line's `cd` and its plain variables, to tell where its paths lead. */
+export class Places {
+  #previous = UNKNOWN_FOLDER;
+  #placedLength = 0;
+  #variables: Map<string, string | undefined> | undefined;
+
+  /** `project` is where the session began. Both are resolved, or absent. */
+  constructor(
+    public folder: string | undefined,
+    private readonly project: string | undefined,
+  ) {}
+
+  follow(program: string, words: string[]): void {
+    if (program === 'find') this.assign('{}', `${words[1]}/$found`);
+    if (!CHANGES_FOLDER.has(program)) return;
+    const word = words.find((each, index) => index > 0 && !isOption(each)) ?? '~';
+    const returns = word === '-' || program.startsWith('pop');
+    const next = returns ? this.#previous : this.#locate(this.#expand(word));
+    this.#previous = this.folder ?? '.';
+    this.folder = next.length > MAX_FOLDER_LENGTH ? UNKNOWN_FOLDER : next;
+  }
+
+  assign(name: string, word: string | undefined): void {
+    const value = word === undefined ? undefined : this.#expand(word);
+    const usable = value !== undefined && value.length <= MAX_VALUE_LENGTH && !/\s/.test(value);
+    (this.#variables ??= new Map()).set(name, usable ? value : undefined);
+  }
+
+  /** Gives the change its full path. Undefined where it goes to a device, and not to a file. */
+  place({ how, path, output }: Change): Change | undefined {
+    // The call is refused by now, so no more work is spent on it.
+    if (this.#placedLength > MAX_TOTAL_LENGTH) return undefined;
+    const text = path.includes('{}') ? path.replace('{}', this.#valueOf('{}') ?? '{}') : path;
+    const expanded = this.#expand(text);
+    if (NO_FILE.test(expanded)) return undefined;
+    const unnamed = ONLY_EXPANSION.test(expanded);
+    const placed = this.#locate(unnamed ? '.' : expanded);
+    this.#placedLength += placed.length;
+    return { how: unnamed ? 'within' : how, path: placed, output };
+  }
+
+  #locate(path: string): string {
+    if (isUnknown(path)) return path;
+    const lost = this.folder !== undefined && isUnknown(this.folder);
+    if (lost && !/^(?:\/|[a-z]:)/i.test(path)) return `${this.folder}/${path}`;
+    return resolvePath(path, lost ? undefined : this.folder);
+  }
+
+  #expand(word: string): string {
+    if (word.length > MAX_FOLDER_LENGTH || !/[$`~]/.test(word)) return word;
+    return word.replace(EXPANSION, (whole, bare, braced, command, quoted) => {
+      const run = (command ?? quoted) as string | undefined;
+      const name = (bare ?? braced ?? 'HOME') as string;
+      const value = run === undefined ? this.#valueOf(name) : this.#outputOf(run.trim());
+      return value === undefined || value.length > MAX_VALUE_LENGTH ? whole : value;
+    });
+  }
+
+  #valueOf(name: string): string | undefined {
+    if (this.#variables?.has(name)) return this.#variables.get(name);
+    if (name === 'PWD') return this.folder;
+    if (name === 'HOME') return HOME.exec(this.project ?? '')?.[0];
+    if (name.endsWith('_PROJECT_DIR')) return this.project;
+    return /^(?:TMPDIR|TMP|TEMP)$/.test(name) ? '/tmp' : undefined;
+  }
+
+  #outputOf(command: string): string | undefined {
+    const { folder, project } = this;
+    if (command === 'pwd') return folder;
+    if (command === 'git rev-parse --show-toplevel') {
+      return project && folder?.startsWith(`${project}/`) ? project : folder;
+    }
+    const [program, ...rest] = command.split(/\s+/);
+    if (program !== 'mktemp' || rest.includes('-p')) return undefined;
+    // A template is a path like any other, unless -t puts it in the temporary folder.
+    const template = rest.includes('-t') ? undefined : rest.find((word) => word.includes('XXX'));
+    return template?.replace(/["']/g, '').replace(/^\$\{?TMPDIR[^/]*/, '/tmp') ?? NEW_TEMPORARY;
+  }
+}

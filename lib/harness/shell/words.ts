@@ -1,0 +1,15 @@
+/** The program that a command's first word names: `git` for `/usr/bin/git`, `Git.exe` and `git@2`. */
+export function programOf(word: string): string {
+  const name = word.slice(Math.max(word.lastIndexOf('/'), word.lastIndexOf('\\')) + 1);
+  return name.toLowerCase().replace(/\.(?:exe|cmd|bat)$|(?<=.)@[^@]*$/, '');
+}
+
+/** The words of text in no known grammar, with quotes and operators dropped. */
+export function looseWords(text: string): string[] {
+  // A backslash may be an escape or end a Windows folder, so it parts two words either way.
+  return text.replace(/["']/g, '').match(/[^\s;&|(){}<>,=`\\]+/g) ?? [];
+}
+
+export function isOption(word: string): boolean {
+  return word.length > 1 && word.startsWith('-');
+}

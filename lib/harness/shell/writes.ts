@@ -1,0 +1,292 @@
+import { pathsInDiff, pathsInPatch } from '../paths.js';
+import { filesWrittenBy } from './inline-scripts.js';
+
+export interface Change {
+  /** `within` changes files that the line does not name. Its path is the folder that holds them. */
+  how: 'write' | 'remove' | 'within';
+  path: string;
+  /** It saves what a command prints, as a redirect does. */
+  output?: boolean | undefined;
+}
+
+interface Arguments {
+  /** Each option, with its value where it takes one. */
+  options: [name: string, value: string | undefined][];
+  operands: string[];
+  /** How many of the operands come before a `--`, if there is one. */
+  beforeDashes: number | undefined;
+  stdin: string | undefined;
+}
+
+interface Writer {
+  /** Options whose value is the next word. */
+  valued?: RegExp;
+  /** It writes only with one of these options. */
+  needs?: RegExp;
+  /** It only reads with one of these options. */
+  unless?: RegExp;
+  /** Default: it writes to its operands. */
+  changes?: (args: Arguments) => Change[];
+}
+
+const HERE: Change[] = [{ how: 'within', path: '.' }];
+const REHEARSAL = /^(?:--help|--version|--dry-run|-WhatIf)$/i;
+const SED_SCRIPT = /^-[nErsuz]*[ef]$|^--(?:expression|file)$/;
+const PERL_SCRIPT = /^-[\dalnpsw]*[eE]$/;
+const AWK_SCRIPT = /^-f$|^--file$/;
+const TARGET_FOLDER = /^-t$|^--target-directory$/;
+const NEW_BRANCH = /^-[bBcC]$|^--(?:orphan|create)$/;
+const PATCH_REPORT = /^--(?:check|stat|numstat|summary|cached)$/;
+const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
+const CMDLET_VALUE = /^-(?:Value|Encoding|ItemType|Type|ErrorAction|InputObject|Filter)$/i;
+const GIT_VALUED = /^-[Cc]$|^--(?:git-dir|work-tree|namespace)$/;
+/** `./...` is how Go names all the packages under a folder. */
+const WHOLE_FOLDER = /^\.\/?$|\.\.\.$/;
+const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
+
+const somewhere = () => HERE;
+const removes: Writer = { changes: ({ operands }) => each('remove', operands) };
+const inline = (valued: RegExp): Writer => ({ valued, changes: (args) => scripted(args, valued) });
+const savesTo = (valued: RegExp): Writer => ({
+  valued,
+  changes: (args) => valuesOf(args, valued).map((path) => ({ how: 'write', path })),
+});
+const formatter = (mode: Writer): Writer => ({
+  valued: /^--(?:config|ignore-path|plugin|parser|ext|exclude|select|line-length|log-level)$/,
+  ...mode,
+});
+const cmdlet = (how: Change['how']): Writer => ({
+  valued: CMDLET_VALUE,
+  changes: ({ operands }) => each(how, how === 'remove' ? operands : operands.slice(0, 1)),
+});
+
+/** Several names in one key share an entry. `a:b` is the subcommand `b` of the program `a`. */
+const FILE_TOOLS = tableOf({
+  'rm unlink shred': removes,
+  'touch truncate': { valued: /^-[dtrs]$|^--(?:date|reference|size)$/ },
+  'tee sponge': {
+    changes: ({ operands }) => operands.map((path) => ({ how: 'write', path, output: true })),
+  },
+  'cp ln install': { valued: /^-[tmogS]$/, unless: /^-d$/, changes: copied },
+  rsync: { valued: /^-e$|^--(?:ex|in)clude$/, unless: /^-[a-z]*n/, changes: copied },
+  mv: { valued: /^-[tS]$/, changes: moved },
+  'set-content add-content clear-content new-item out-file tee-object': cmdlet('write'),
+  'remove-item del': cmdlet('remove'),
+  'copy-item': { valued: CMDLET_VALUE, changes: copied },
+  'move-item rename-item': { valued: CMDLET_VALUE, changes: moved },
+});
+
+const OTHER_TOOLS = tableOf({
+  'sed gsed': {
+    valued: SED_SCRIPT,
+    needs: /^-[nErsuz]*[iI]|^--in-place/,
+    changes: (args) => afterScript(args, SED_SCRIPT),
+  },
+  'perl ruby': {
+    valued: PERL_SCRIPT,
+    changes: (args) =>
+      has(args, /^-[\dalnpsw]*i/) ? afterScript(args, PERL_SCRIPT) : scripted(args, PERL_SCRIPT),
+  },
+  'awk gawk': {
+    valued: /^-[ifvF]$/,
+    changes: (args) =>
+      valuesOf(args, /^-i$/).includes('inplace') ? afterScript(args, AWK_SCRIPT) : [],
+  },
+  yq: { needs: /^-i$|^--inplace$/, changes: ({ operands }) => each('write', operands.slice(-1)) },
+  dd: {
+    changes: ({ operands }) =>
+      operands.flatMap((word) => (word.startsWith('of=') ? each('write', [word.slice(3)]) : [])),
+  },
+  sort: savesTo(/^-o$|^--output$/),
+  curl: savesTo(/^-[fsSLk]*o$|^--output$/),
+  wget: savesTo(/^-q?O$|^--output-document$/),
+  find: { needs: /^-delete$/, changes: ({ operands }) => each('within', operands.slice(0, 1)) },
+
+  'python python2 python3 py': inline(/^-c$/),
+  'node bun tsx': inline(/^-[ep]$|^-pe$|^--(?:eval|print)$/),
+  php: inline(/^-r$/),
+
+  'apply_patch applypatch': {
+    changes: ({ operands, stdin }) => each('write', pathsInPatch(operands[0] ?? stdin ?? '')),
+  },
+  patch: {
+    valued: /^-[ipdoF]$/,
+    changes: ({ operands, stdin = '' }) =>
+      each('write', operands.length > 0 ? operands.slice(0, 1) : pathsInDiff(stdin)),
+  },
+  'git:apply': {
+    unless: PATCH_REPORT,
+    changes: ({ stdin = '' }) => each('write', pathsInDiff(stdin)),
+  },
+  'git:am git:cherry-pick git:merge git:pull git:rebase git:revert': {
+    unless: /^--(?:show-current-patch|quit)$/,
+    changes: somewhere,
+  },
+  'git:checkout git:switch': { valued: NEW_BRANCH, changes: checkedOut },
+  'git:restore': {
+    valued: /^-s$|^--source$/,
+    changes: (args) =>
+      has(args, /^-S$|^--staged$/) && !has(args, /^-S?W|^--worktree$/) ? [] : written(args),
+  },
+  'git:reset': { needs: /^--(?:hard|merge|keep)$/, changes: somewhere },
+  'git:clean': { unless: /^-[a-z]*n/i, changes: somewhere },
+  'git:stash': {
+    valued: /^-m$|^--message$/,
+    changes: ({ operands }) =>
+      /^(?:list|show|drop|clear|create|store)$/.test(operands[0] ?? '') ? [] : HERE,
+  },
+  'git:submodule': { changes: ({ operands }) => (operands[0] === 'update' ? HERE : []) },
+  'git:rm': { ...removes, unless: /^--cached$|^-n$/ },
+  'git:mv': { unless: /^-n$/, changes: moved },
+});
+
+const FORMATTERS = tableOf({
+  'prettier gofmt gofumpt goimports golines shfmt buf:format': formatter({
+    needs: /^-[ls]*w[ls]*$|^--write$/,
+  }),
+  'eslint oxlint stylelint standard xo markdownlint swiftlint next:lint deno:lint': formatter({
+    needs: /^--fix$/,
+  }),
+  'ruff:check golangci-lint:run cargo:clippy': formatter({ needs: /^--fix(?:-only)?$/ }),
+  'biome:format biome:check biome:lint': formatter({ needs: /^--(?:write|fix|apply.*)$/ }),
+  'clang-format autopep8 yapf autoflake swift-format': formatter({
+    needs: /^-r?ir?$|^--in-place$/,
+  }),
+  'rubocop standardrb': formatter({ needs: /^-[aAx]$|^--(?:auto-?correct.*|fix)$/ }),
+  ktlint: formatter({ needs: /^-F$|^--format$/ }),
+  'black isort rustfmt stylua oxfmt csharpier ruff:format deno:fmt dprint:fmt zig:fmt mix:format':
+    formatter({ unless: /^--(?:check.*|diff|list-different|code|stdin.*)$|^-c$/ }),
+  'go:fmt go:fix golangci-lint:fmt': formatter({ unless: /^-[nd]$|^--?diff$/ }),
+  'cargo:fmt cargo:fix dotnet:format dart:format terraform:fmt tofu:fmt': {
+    unless: /^--?(?:check|verify-no-changes|output)$/,
+    // Cargo hands on what follows a `--`.
+    changes: ({ operands }) => (operands.includes('--check') ? [] : HERE),
+  },
+});
+
+const WRITERS = new Map([...FILE_TOOLS, ...OTHER_TOOLS, ...FORMATTERS]);
+const HAS_SUBCOMMANDS = new Set([...WRITERS.keys()].flatMap((key) => /.+(?=:)/.exec(key) ?? []));
+/** These start a formatter by its name: `yarn prettier`, `python -m black`. */
+const LAUNCHERS = new Set(['yarn', 'pnpm', 'bun', 'python', 'python3', 'py']);
+
+/** What a command changes by its own work, with paths as its words give them. */
+export function changesBy(program: string, words: string[], stdin?: string): Change[] {
+  const name = program.startsWith('python3.') ? 'python3' : program;
+  if (LAUNCHERS.has(name)) {
+    const rest = words.slice(words[1] === '-m' || words[1] === 'run' ? 2 : 1);
+    const launched = FORMATTERS.has(rest[0]!) || FORMATTERS.has(`${rest[0]}:${rest[1]}`);
+    if (launched) return changesBy(rest[0]!, rest);
+  }
+  let writer = WRITERS.get(name);
+  let first = 1;
+  let folder: string | undefined;
+  if (HAS_SUBCOMMANDS.has(name)) {
+    for (; /^[-+]/.test(words[first] ?? ''); first++) {
+      if (words[first] === '-C') folder = words[first + 1];
+      if (GIT_VALUED.test(words[first]!)) first++;
+    }
+    writer = WRITERS.get(`${name}:${words[first++]}`);
+  }
+  if (!writer) return [];
+
+  const { valued, needs, unless, changes = written } = writer;
+  const args = argumentsOf(words.slice(first), valued, stdin);
+  if ((needs && !has(args, needs)) || (unless && has(args, unless))) return [];
+  if (has(args, REHEARSAL)) return [];
+  if (folder === undefined) return changes(args);
+  return changes(args).map(({ how, path }) => ({
+    how,
+    path: path.startsWith('/') ? path : `${folder}/${path}`,
+  }));
+}
+
+/** For a line that cannot be parsed: whether one of its words is a program that only writes. */
+export function changesAmong(words: string[]): Change[] {
+  return words.some((word) => word !== 'install' && FILE_TOOLS.has(word.toLowerCase())) ? HERE : [];
+}
+
+function tableOf(entries: Record<string, Writer>): Map<string, Writer> {
+  return new Map(
+    Object.entries(entries).flatMap(([names, writer]) =>
+      names.split(' ').map((name) => [name, writer] as const),
+    ),
+  );
+}
+
+function argumentsOf(words: string[], valued: RegExp | undefined, stdin?: string): Arguments {
+  const args: Arguments = { options: [], operands: [], beforeDashes: undefined, stdin };
+  for (let index = 0; index < words.length; index++) {
+    const word = words[index]!;
+    if (args.beforeDashes !== undefined || word.length < 2 || !word.startsWith('-')) {
+      const [, start, list, end] = ONE_BRACE_LIST.exec(word) ?? [];
+      // macOS wants an empty word after `sed -i`.
+      if (list) args.operands.push(...list.split(',').map((item) => start + item + end));
+      else if (word !== '') args.operands.push(word);
+    } else if (word === '--') args.beforeDashes = args.operands.length;
+    else if (CMDLET_PATH.test(word) && valued === CMDLET_VALUE) {
+      args.operands.unshift(words[++index] ?? '.');
+    } else if (word.startsWith('--') && word.includes('=')) {
+      args.options.push([word.slice(0, word.indexOf('=')), word.slice(word.indexOf('=') + 1)]);
+    } else args.options.push([word, valued?.test(word) ? words[++index] : undefined]);
+  }
+  return args;
+}
+
+function has({ options }: Arguments, names: RegExp): boolean {
+  return options.some(([name]) => names.test(name));
+}
+
+function valuesOf({ options }: Arguments, names: RegExp): string[] {
+  return options.flatMap(([name, value]) => (value !== undefined && names.test(name) ? value : []));
+}
+
+/** With no paths the command gets them from elsewhere, as from `xargs` or its own settings. */
+function each(how: Change['how'], paths: string[]): Change[] {
+  if (paths.length === 0) return HERE;
+  return paths.map((path) => ({ how: WHOLE_FOLDER.test(path) ? 'within' : how, path }));
+}
+
+function written({ operands }: Arguments): Change[] {
+  return operands[0] === '-' ? [] : each('write', operands);
+}
+
+function afterScript(args: Arguments, scriptOption: RegExp): Change[] {
+  return each('write', args.operands.slice(has(args, scriptOption) ? 0 : 1));
+}
+
+function sourcesOf(args: Arguments): string[] {
+  return args.operands.slice(0, has(args, TARGET_FOLDER) ? undefined : -1);
+}
+
+function copied(args: Arguments): Change[] {
+  const sources = sourcesOf(args);
+  const [target = args.operands.at(-1)] = valuesOf(args, TARGET_FOLDER);
+  if (target === undefined || sources.length === 0) return each('within', target ? [target] : []);
+  const inside = sources.map((source) => `${target}/${source.split(/[\\/]/).findLast(Boolean)}`);
+  const isFolder = has(args, TARGET_FOLDER) || sources.length > 1 || /[\\/.]$/.test(target);
+  if (isFolder) return each('write', inside);
+  // A name with no dot may be a file's or a folder's.
+  const name = target.slice(target.lastIndexOf('/') + 1);
+  return each('write', name.includes('.') ? [target] : [target, ...inside]);
+}
+
+function moved(args: Arguments): Change[] {
+  return each('remove', sourcesOf(args)).concat(copied(args));
+}
+
+function checkedOut(args: Arguments): Change[] {
+  const { operands, beforeDashes } = args;
+  if (beforeDashes !== undefined) return each('write', operands.slice(beforeDashes));
+  // A new branch at the current commit leaves the files as they are.
+  if (operands.length === 0 || operands[0] === 'HEAD') {
+    if (has(args, NEW_BRANCH)) return [];
+  }
+  const files = operands.filter((word) => /\.[a-z]\w{0,15}$/i.test(word));
+  return files.length > 0 ? each('write', files) : HERE;
+}
+
+function scripted(args: Arguments, scriptOption: RegExp): Change[] {
+  const readsStdin = (args.operands[0] ?? '-') === '-';
+  const script = valuesOf(args, scriptOption).join('\n') || (readsStdin && args.stdin) || '';
+  return filesWrittenBy(script).flatMap((path) => each('write', path === undefined ? [] : [path]));
+}
