@@ -1,0 +1,204 @@
+import { execFile } from 'node:child_process';
+import * as fs from 'node:fs';
+import { tmpdir } from 'node:os';
+import { dirname, join } from 'node:path';
+import { afterAll, beforeAll, describe, expect, test } from '@jest/globals';
+import { buildSync } from 'esbuild';
+import express from 'express';
+import { hookConfig } from 'sessionward';
+import { serve } from '../support/serve.js';
+import { guardedApp } from './guarded-app.js';
+
+const FILES = {
+  claude: '.claude/settings.json',
+  codex: '.codex/hooks.json',
+  gemini: '.gemini/settings.json',
+  copilot: '.github/hooks/sessionward.json',
+  opencode: '.opencode/plugins/sessionward.js',
+  cursor: '.cursor/hooks.json',
+};
+const URL = 'https://example.com/hooks';
+const scratch = fs.mkdtempSync(join(tmpdir(), 'sessionward-setup-'));
+const CLI = join(scratch, 'cli.cjs');
+
+beforeAll(() => {
+  const entryPoints = [join(__dirname, '../../lib/harness/cli.ts')];
+  buildSync({ entryPoints, outfile: CLI, bundle: true, platform: 'node' });
+}, 60_000);
+afterAll(() => fs.rmSync(scratch, { recursive: true }));
+
+/** An empty folder, with a PATH that has only those programs. */
+function project(programs = ['sh', 'curl', 'grep', 'printenv']) {
+  const cwd = fs.mkdtempSync(join(scratch, 'project-'));
+  const bin = fs.mkdtempSync(join(scratch, 'bin-'));
+  for (const name of programs) {
+    const paths = process.env.PATH.split(':').map((folder) => join(folder, name));
+    fs.symlinkSync(paths.find(fs.existsSync), join(bin, name));
+  }
+  const run = (line, env) =>
+    new Promise((resolve) => {
+      const options = { cwd, env: { PATH: bin, ...env } };
+      const child = execFile(process.execPath, [CLI, ...line.split(' ')], options, (_, out, err) =>
+        resolve({ status: child.exitCode, text: out + err }),
+      );
+    });
+  const read = (file) => fs.readFileSync(join(cwd, file), 'utf8');
+  function write(file, content) {
+    fs.mkdirSync(dirname(join(cwd, file)), { recursive: true });
+    fs.writeFileSync(
+      join(cwd, file),
+      typeof content === 'string' ? content : JSON.stringify(content),
+    );
+  }
+  return { cwd, bin, run, read, write };
+}
+
+test.each(Object.entries(FILES))(
+  'installs %s in %s, twice, and proves it',
+  async (harness, file) => {
+    const verifyToken = (token) => (token === 'good' ? { principal: 'ann' } : null);
+    const { url, registry, decisions } = await guardedApp({ verifyToken });
+    const { run, read } = project();
+    const install = `install ${harness} --url ${url} --token-env T`;
+    expect(await run(install)).toMatchObject({ status: 0, text: expect.stringContaining(file) });
+    const first = read(file);
+    expect(harness === 'opencode' ? first : JSON.parse(first)).toEqual(
+      hookConfig(harness, { url, tokenEnv: 'T' }),
+    );
+    expect((await run(install)).text).toContain('has these hooks already');
+    expect(read(file)).toBe(first);
+
+    const reaches = expect.stringContaining(`reaches harnessGuard at ${url}/${harness}`);
+    expect(await run('doctor', { T: 'good' })).toEqual({ status: 0, text: reaches });
+    expect([decisions, (await registry.snapshot()).harness.sessions]).toEqual([[], []]);
+    const refused = await run(`doctor ${harness}`, { T: 'stale' });
+    expect(refused).toEqual({ status: 1, text: expect.stringContaining('refuses the token') });
+    expect(refused.text).not.toContain('stale');
+  },
+  60_000,
+);
+
+describe('install', () => {
+  test('keeps all else, and replaces its own earlier hooks', async () => {
+    const { run, read, write } = project();
+    const own = { type: 'command', command: 'lint' };
+    const { hooks } = hookConfig('claude', { url: 'https://old.example.com' });
+    hooks.PreToolUse.push({ matcher: 'Bash', hooks: [own] });
+    hooks.PostToolUse[0].hooks.push(own);
+    write(FILES.claude, {
+      model: 'a',
+      hooks: { Stop: [{ hooks: [own] }], ...hooks },
+      env: { A: '1' },
+    });
+
+    await run(`install claude --url ${URL}`);
+    const fresh = hookConfig('claude', { url: URL }).hooks;
+    const settings = JSON.parse(read(FILES.claude));
+    expect(Object.keys(settings)).toEqual(['model', 'hooks', 'env']);
+    expect(settings.hooks).toEqual({
+      ...fresh,
+      Stop: [{ hooks: [own] }],
+      PreToolUse: [...fresh.PreToolUse, { matcher: 'Bash', hooks: [own] }],
+      PostToolUse: [{ hooks: [own] }, ...fresh.PostToolUse],
+    });
+  });
+
+  test("keeps a file's link, mode, mark, tabs and line ends", async () => {
+    const { cwd, run, read, write } = project();
+    write('real.json', '\uFEFF{\r\n\t"model": "a"\r\n}\r\n');
+    fs.chmodSync(join(cwd, 'real.json'), 0o600);
+    fs.symlinkSync('real.json', join(cwd, 'link.json'));
+    await run(`install gemini --url ${URL} --file link.json`);
+    expect(read('real.json')).toMatch(/^\uFEFF\{\r\n\t"model": "a",\r\n\t"hooks"/);
+    expect(fs.lstatSync(join(cwd, 'link.json')).isSymbolicLink()).toBe(true);
+    expect(fs.statSync(join(cwd, 'real.json')).mode & 0o777).toBe(0o600);
+  });
+
+  test.each([
+    ['gemini', '{ // a comment\n}', 'is not valid JSON'],
+    ['claude', '{"key": secret}', 'is not valid JSON'],
+    ['claude', '[]', 'does not hold a JSON object'],
+    ['codex', '{"hooks": []}', 'is not an object'],
+    ['cursor', '{"hooks": {"preToolUse": {}}}', 'is not a list'],
+    ['opencode', 'export const Mine = () => ({});', 'not as sessionward wrote it'],
+  ])("changes nothing in %s's %j", async (harness, content, message) => {
+    const { run, read, write } = project();
+    write(FILES[harness], content);
+    const { status, text } = await run(`install ${harness} --url ${URL}`);
+    expect([status, text, read(FILES[harness])]).toEqual([
+      1,
+      expect.stringContaining(message),
+      content,
+    ]);
+    expect(text).not.toContain('secret');
+  });
+});
+
+describe('doctor', () => {
+  async function expectProblem({ run }, message) {
+    const { status, text } = await run('doctor');
+    expect([status, text]).toEqual([1, expect.stringMatching(new RegExp(`problem .*${message}`))]);
+  }
+
+  describe.each(['claude', 'codex'])('through the hook of %s', (harness) => {
+    test.each([
+      ['status 404. Check that the URL', (res) => res.sendStatus(404)],
+      ['status 401. Something in front', (res) => res.sendStatus(401)],
+      ['did not answer as harnessGuard does', (res) => res.json({})],
+      ['did not answer as harnessGuard does', (res) => res.send('<p>Sign in')],
+      ['cannot be reached', (res) => res.destroy()],
+      ['time-out of 1000 ms', () => {}, ' --timeout-ms 1000'],
+    ])(
+      'finds: %s',
+      async (...[message, answer, flags = '']) => {
+        const url = await serve(express().use((_req, res) => answer(res)));
+        const folder = project();
+        await folder.run(`install ${harness} --url ${url} --fail-open${flags}`);
+        await expectProblem(folder, message);
+      },
+      30_000,
+    );
+  });
+
+  test('finds a missing program, and a missing token', async () => {
+    const folder = project(['sh', 'grep', 'printenv']);
+    await folder.run(`install codex --url ${(await guardedApp()).url} --token-env T`);
+    await expectProblem(folder, 'need curl');
+    await expectProblem(folder, 'T, which is not set');
+  });
+
+  test('finds a time-out that is shorter than that of the rules', async () => {
+    const { url } = await guardedApp({ rules: [() => {}], ruleTimeoutMs: 60_000 });
+    const folder = project();
+    await folder.run(`install gemini --url ${url}`);
+    await expectProblem(folder, 'rules may take 60000 ms');
+  });
+
+  test.each([
+    ['no PreToolUse hook', ({ hooks }) => delete hooks.PreToolUse],
+    ['has a "matcher"', ({ hooks }) => (hooks.PreToolUse[0].matcher = 'Bash')],
+    ["comes before curl's", ({ hooks }) => (hooks.PreToolUse[0].hooks[0].timeout = 9)],
+    ['switches all hooks off', (settings) => (settings.disableAllHooks = true)],
+  ])('finds in edited settings: %s', async (message, edit) => {
+    const settings = hookConfig('codex', { url: (await guardedApp()).url });
+    edit(settings);
+    const folder = project();
+    folder.write(FILES.codex, settings);
+    await expectProblem(folder, message);
+  });
+
+  test("finds another harness that reads Claude Code's file, until it has its own", async () => {
+    const { url } = await guardedApp();
+    const folder = project();
+    fs.writeFileSync(join(folder.bin, 'copilot'), '');
+    await folder.run(`install claude --url ${url}`);
+    await expectProblem(folder, 'Copilot CLI reads this file too');
+    await folder.run(`install copilot --url ${url}`);
+    expect((await folder.run('doctor')).status).toBe(0);
+  });
+
+  test('fails where nothing is installed', async () => {
+    const none = expect.stringContaining('No hooks of sessionward');
+    expect(await project().run('doctor')).toEqual({ status: 1, text: none });
+  });
+});

@@ -1,0 +1,172 @@
+import { existsSync } from 'node:fs';
+import { delimiter, join } from 'node:path';
+import { isObject, type NativeDialect, type Payload } from '../dialects/dialect.js';
+import { DIALECTS } from '../dialects/index.js';
+import { commandsInPlugin } from '../dialects/opencode.js';
+import { type Probe, PROBE_FIELD } from '../hook-handlers.js';
+import { type Reply, sendThrough } from './probe.js';
+import { hooksIn, isOurs, parseSettings, readText, SettingsError } from './settings-file.js';
+
+/** How long the probe waits where the hook sets no limit. */
+const DEFAULT_WAIT_MS = 10_000;
+
+export interface Finding {
+  level: 'ok' | 'note' | 'problem';
+  text: string;
+}
+
+/** One of our hooks, with the group that it is listed in. */
+type Installed = Payload & { event: string; matcher: unknown };
+
+const problem = (text: string): Finding => ({ level: 'problem', text });
+const note = (text: string): Finding => ({ level: 'note', text });
+
+/** Undefined where the file has no hooks of ours. */
+export async function examine(
+  dialect: NativeDialect,
+  file: string,
+): Promise<Finding[] | undefined> {
+  try {
+    const text = await readText(file);
+    if (text === undefined) return undefined;
+    const settings =
+      dialect.name === 'opencode' ? settingsOfPlugin(text) : parseSettings(file, text);
+    const hooks = Object.entries(settings.hooks ?? {}).flatMap(([event, entries]) =>
+      [entries].flat().flatMap((entry) => {
+        const matcher = isObject(entry) ? entry.matcher : undefined;
+        const ours = hooksIn(entry).filter(isOurs);
+        return ours.map((hook): Installed => ({ ...hook, event, matcher }));
+      }),
+    );
+    if (hooks.length === 0) return undefined;
+
+    const beforeTool = hooks.find(({ event }) => dialect.events[event] === 'pre');
+    const missing = missingNeeds(hooks);
+    return [
+      ...(beforeTool && missing.length === 0 ? await probe(dialect, beforeTool) : missing),
+      ...gapsIn(dialect, settings, hooks),
+      ...otherReaders(dialect),
+      ...(dialect.setupNote ? [note(dialect.setupNote)] : []),
+    ];
+  } catch (error) {
+    if (error instanceof SettingsError) return [problem(error.message)];
+    throw error;
+  }
+}
+
+function settingsOfPlugin(source: string) {
+  const commands = Object.entries(commandsInPlugin(source) ?? {});
+  return { hooks: Object.fromEntries(commands.map(([event, command]) => [event, [{ command }]])) };
+}
+
+function missingNeeds(hooks: Installed[]): Finding[] {
+  const text = JSON.stringify(hooks);
+  const variable = /Bearer \$(?:\(printenv )?(\w+)/.exec(text)?.[1];
+  const programs = hooks.some(({ command }) => command) ? ['sh', 'curl', 'grep'] : [];
+  if (text.includes('$(printenv ')) programs.push('printenv');
+  const findings = programs
+    .filter((program) => !isOnPath(program))
+    .map((program) => problem(`The hooks need ${program}, which is not on the PATH.`));
+  if (variable && !process.env[variable]) {
+    findings.push(problem(`The hooks send the token in ${variable}, which is not set.`));
+  }
+  return findings;
+}
+
+async function probe(dialect: NativeDialect, hook: Installed): Promise<Finding[]> {
+  const command = typeof hook.command === 'string' ? hook.command : '';
+  const url = typeof hook.url === 'string' ? hook.url : /@- "([^"]*)"/.exec(command)?.[1];
+  const harnessMs = Number(hook.timeout) * (dialect.timeoutUnitMs ?? 1000) || Infinity;
+  const curlMs = Number(/--max-time ([\d.]+)/.exec(command)?.[1]) * 1000 || Infinity;
+  const limitMs = Math.min(harnessMs, curlMs);
+  const waitMs = Math.ceil(limitMs === Infinity ? DEFAULT_WAIT_MS : limitMs);
+  const payload = { hook_event_name: hook.event, [PROBE_FIELD]: true };
+
+  const findings: Finding[] = [];
+  if (command && harnessMs <= curlMs && harnessMs !== Infinity) {
+    findings.push(
+      problem("The harness's time-out comes before curl's, and then lets the tool run."),
+    );
+  }
+  const reply = await sendThrough(hook, payload, waitMs);
+  const answer = answerIn(reply);
+  const guard = answer?.[PROBE_FIELD] as Probe[typeof PROBE_FIELD] | undefined;
+  if (!guard) return [problem(faultIn(reply, answer, url ?? 'the URL', waitMs)), ...findings];
+
+  if (limitMs <= guard.ruleTimeoutMs) {
+    const times = `${limitMs} ms, but the guard's rules may take ${guard.ruleTimeoutMs} ms`;
+    findings.push(problem(`The hook's time-out is ${times}. Install with a longer --timeout-ms.`));
+  }
+  if (guard.dryRun) findings.push(note('The guard has dryRun on, so it denies nothing.'));
+  if (command ? !command.includes('exit 2') : hook.onFailure !== 'block') {
+    findings.push(note('The hook fails open: tools run while the guard cannot be reached.'));
+  }
+  return [
+    { level: 'ok', text: `The ${hook.event} hook reaches harnessGuard at ${url}.` },
+    ...findings,
+  ];
+}
+
+function answerIn(reply: Reply): Payload | undefined {
+  try {
+    const answer: unknown = reply.type === 'answer' && JSON.parse(reply.text);
+    return isObject(answer) ? answer : undefined;
+  } catch {
+    return undefined;
+  }
+}
+
+function faultIn(reply: Reply, answer: Payload | undefined, url: string, waitMs: number): string {
+  const checkUrl = 'Check that the URL is where harnessGuard is mounted.';
+  switch (reply.type) {
+    case 'timeout':
+      return `${url} gave no answer within the hook's time-out of ${waitMs} ms.`;
+    case 'failure':
+      return `${url} cannot be reached (${reply.cause}). Check the URL, and that the server runs.`;
+    case 'status': {
+      const refused = reply.status === 401 || reply.status === 403;
+      const advice = refused ? 'Something in front of the guard refuses the token.' : checkUrl;
+      return `${url} answered with status ${reply.status}. ${advice}`;
+    }
+    case 'answer': {
+      const why = /so it is denied\. ((?:[^"\\]|\\.)*)/.exec(reply.text)?.[1];
+      if (why?.includes('tokenEnv'))
+        return `The guard at ${url} refuses the token, or was sent none.`;
+      if (why) return `The guard at ${url} denies every call. ${why}`;
+      const others = answer
+        ? ' A guard also answers so if it is in dryRun and refuses the token.'
+        : '';
+      return `${url} did not answer as harnessGuard does. ${checkUrl}${others}`;
+    }
+  }
+}
+
+function gapsIn({ events }: NativeDialect, settings: Payload, hooks: Installed[]): Finding[] {
+  const findings = Object.keys(events)
+    .filter((name) => !hooks.some(({ event }) => event === name))
+    .map((name) => problem(`There is no ${name} hook. Run sessionward install again.`));
+  for (const { event, matcher } of hooks) {
+    if (!matcher || matcher === '*' || matcher === '.*') continue;
+    findings.push(problem(`The ${event} hook has a "matcher", so the guard misses other calls.`));
+  }
+  const { disableAllHooks, hooksConfig } = settings;
+  if (disableAllHooks === true || (isObject(hooksConfig) && hooksConfig.enabled === false)) {
+    findings.push(problem('This file switches all hooks off.'));
+  }
+  return findings;
+}
+
+function otherReaders({ settingsFile }: NativeDialect): Finding[] {
+  return DIALECTS.flatMap(({ name, alsoReads, settingsFile: own }) => {
+    if (alsoReads?.file !== settingsFile) return [];
+    const text = `${alsoReads.warning} It needs hooks of its own: sessionward install ${name}.`;
+    if (existsSync(own)) return note(alsoReads.warning);
+    return isOnPath(name) ? problem(text) : note(text);
+  });
+}
+
+function isOnPath(program: string): boolean {
+  const folders = (process.env.PATH ?? '').split(delimiter);
+  const endings = process.platform === 'win32' ? ['.exe', '.cmd'] : [''];
+  return folders.some((folder) => endings.some((end) => existsSync(join(folder, program + end))));
+}

@@ -1,0 +1,49 @@
+import { readFile } from 'node:fs/promises';
+import { isObject, type Payload } from '../dialects/dialect.js';
+import { EVENT_HEADER, TIMEOUT_HEADER } from '../hook-handlers.js';
+
+/** What is wrong with a settings file, in words for its owner. */
+export class SettingsError extends Error {}
+
+export type Settings = Payload & { hooks?: Record<string, unknown[]> };
+
+/** Undefined where there is no such file. */
+export async function readText(file: string): Promise<string | undefined> {
+  try {
+    return new TextDecoder('utf-8', { fatal: true, ignoreBOM: true }).decode(await readFile(file));
+  } catch (error) {
+    if ((error as NodeJS.ErrnoException).code === 'ENOENT') return undefined;
+    throw new SettingsError(`${file} cannot be read as UTF-8 text (${(error as Error).message}).`);
+  }
+}
+
+export function parseSettings(file: string, text: string): Settings {
+  let settings: unknown;
+  try {
+    // This also drops a byte-order mark.
+    settings = JSON.parse(text.trim() || '{}');
+  } catch (error) {
+    // The rest of the parser's message quotes the file, which may hold secrets.
+    const place = /at position \d+/.exec((error as Error).message) ?? 'or it has comments';
+    throw new SettingsError(`${file} is not valid JSON (${String(place)}).`);
+  }
+  if (!isObject(settings)) throw new SettingsError(`${file} does not hold a JSON object.`);
+  const { hooks = {} } = settings;
+  if (!isObject(hooks)) throw new SettingsError(`"hooks" in ${file} is not an object.`);
+  return settings;
+}
+
+/** An entry under an event is either a hook, or a group that has `hooks`. */
+export function hooksIn(entry: unknown): unknown[] {
+  return isObject(entry) && Array.isArray(entry.hooks) ? entry.hooks : [entry];
+}
+
+/** Each hook that sessionward writes sends one of its two headers. */
+export function isOurs(hook: unknown): hook is Payload {
+  if (!isObject(hook)) return false;
+  const { command, headers } = hook;
+  const sends = (name: string) =>
+    (typeof command === 'string' && command.includes(`-H "${name}: `)) ||
+    (isObject(headers) && name in headers);
+  return sends(EVENT_HEADER) || sends(TIMEOUT_HEADER);
+}
