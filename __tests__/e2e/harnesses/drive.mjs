@@ -16,22 +16,28 @@ export const HARNESSES = Object.keys(DRIVERS);
 /**
  * Runs one real harness to its end, and gives what its model saw.
  *
- * `turns(tools, project)` is the main script, and `subagents(tools)` maps more prompts to theirs.
- * With `hooksUrl` the harness gets the settings that `sessionward hooks` prints, given `hookFlags`.
+ * `turns(tools, project)` is the main script, and `subagents` likewise maps more prompts to theirs.
+ * With `hooksUrl` the harness gets the hooks of `sessionward install`, given `hookFlags`.
  * `mcpUrl` is its MCP server, `app`. It presents `token` to both.
  */
 export async function drive(t, harness, options) {
   const { turns, subagents, hooksUrl, hookFlags = [], mcpUrl, token } = options;
   const driver = DRIVERS[harness];
   const { home, project, env } = sandbox(harness);
-  const scripts = { [PROMPT]: turns(driver.tools, project), ...subagents?.(driver.tools) };
+  const scripts = { [PROMPT]: turns(driver.tools, project), ...subagents?.(driver.tools, project) };
   const { url: modelUrl, conversations } = await scriptedModel(t, scripts);
 
   const tokenEnv = token && TOKEN_ENV;
-  const flags = [`--url=${hooksUrl}`, ...(token ? [`--token-env=${tokenEnv}`] : []), ...hookFlags];
-  const hooks = hooksUrl && generatedSettings(harness, flags);
-  const setting = { home, project, env, modelUrl, hooks, mcp: mcpUrl && { url: mcpUrl, tokenEnv } };
-  const variables = { ...env, ...(await driver.configure(setting)), [TOKEN_ENV]: token };
+  const setting = { home, project, modelUrl, mcp: mcpUrl && { url: mcpUrl, tokenEnv } };
+  const variables = { ...env, ...driver.configure(setting), [TOKEN_ENV]: token };
+  if (hooksUrl) {
+    const flags = [`--url=${hooksUrl}`, ...hookFlags];
+    if (token) flags.push(`--token-env=${tokenEnv}`);
+    if (driver.userSettings) flags.push(`--file=${join(home, driver.userSettings)}`);
+    const args = [CLI, 'install', harness, ...flags];
+    execFileSync(process.execPath, args, { cwd: project, stdio: 'pipe' });
+    await driver.trustHooks?.(project, variables);
+  }
 
   const child = spawn(driver.program, driver.args(PROMPT, setting), {
     cwd: project,
@@ -47,11 +53,4 @@ export async function drive(t, harness, options) {
   assert.equal(status, 0, `${harness} failed:\n${output}`);
   assert.ok(conversations[PROMPT], `${harness} never called its model:\n${output}`);
   return { ...conversations[PROMPT], conversations, project };
-}
-
-function generatedSettings(harness, flags) {
-  const printed = execFileSync(process.execPath, [CLI, 'hooks', harness, ...flags], {
-    stdio: 'pipe',
-  });
-  return JSON.parse(printed);
 }

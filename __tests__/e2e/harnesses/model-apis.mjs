@@ -76,6 +76,31 @@ const openai = {
   },
 };
 
+const chatCompletions = {
+  path: /^\/v1\/chat\/completions/,
+  read({ messages, tools }) {
+    const textsOf = (who) =>
+      messages.filter(({ role }) => role === who).map(({ content }) => textOf(content));
+    return { hasTools: tools?.length > 0, words: textsOf('user').join(), results: textsOf('tool') };
+  },
+  events(calls, text, id, { model }) {
+    const tool_calls = calls.map(({ name, input }, index) => ({
+      index,
+      id: `call_${id}_${index}`,
+      type: 'function',
+      function: { name, arguments: JSON.stringify(input) },
+    }));
+    const chunk = { id: `chat_${id}`, object: 'chat.completion.chunk', created: 1, model };
+    const delta = { role: 'assistant', ...(text ? { content: text } : { tool_calls }) };
+    const finish_reason = text ? 'stop' : 'tool_calls';
+    const usage = { prompt_tokens: 1, completion_tokens: 1, total_tokens: 2 };
+    return [
+      { ...chunk, choices: [{ index: 0, delta, finish_reason: null }] },
+      { ...chunk, choices: [{ index: 0, delta: {}, finish_reason }], usage },
+    ];
+  },
+};
+
 const google = {
   path: /:streamGenerateContent/,
   read({ contents, tools }) {
@@ -95,4 +120,4 @@ const google = {
   },
 };
 
-export const MODEL_APIS = [anthropic, openai, google];
+export const MODEL_APIS = [anthropic, openai, chatCompletions, google];

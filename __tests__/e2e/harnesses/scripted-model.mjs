@@ -3,7 +3,7 @@ import { MODEL_APIS } from './model-apis.mjs';
 import { listen } from './sandbox.mjs';
 
 /**
- * Serves a model that follows scripts, in the APIs of all three harnesses.
+ * Serves a model that follows scripts, in the APIs of all the harnesses.
  *
  * `scripts` maps a prompt to its turns, and a conversation follows the script whose prompt its
  * user said last. A turn is a tool call (see `drivers/`), a list of calls for one parallel batch,

@@ -4,6 +4,7 @@ import { installed, put } from './files.mjs';
 export const claude = {
   program: installed(`@anthropic-ai/claude-code-linux-${process.arch}/claude`),
   machineSettings: '/etc/claude-code',
+  userSettings: '.claude/settings.json',
 
   /** Points Claude Code at the scripted model, and at nothing else. */
   variables: (modelUrl) => ({
@@ -13,8 +14,8 @@ export const claude = {
     DISABLE_AUTOUPDATER: '1',
   }),
 
-  configure({ home, modelUrl, hooks, mcp }) {
-    put(join(home, '.claude/settings.json'), { ...hooks, permissions: { defaultMode: 'default' } });
+  configure({ home, modelUrl, mcp }) {
+    put(join(home, claude.userSettings), { permissions: { defaultMode: 'default' } });
     const headers = mcp?.tokenEnv && { Authorization: `Bearer \${${mcp.tokenEnv}}` };
     const mcpServers = mcp ? { app: { type: 'http', url: mcp.url, headers } } : {};
     put(join(home, 'mcp.json'), { mcpServers });

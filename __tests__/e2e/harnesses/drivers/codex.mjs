@@ -10,11 +10,10 @@ const TARGET = `${process.arch === 'arm64' ? 'aarch64' : 'x86_64'}-unknown-linux
 export const codex = {
   program: installed(`@openai/codex-linux-${process.arch}/vendor/${TARGET}/bin/codex`),
   machineSettings: '/etc/codex',
+  userSettings: '.codex/hooks.json',
 
-  async configure({ home, project, env, modelUrl, hooks, mcp }) {
+  configure({ home, modelUrl, mcp }) {
     const folder = join(home, '.codex');
-    const config = join(folder, 'config.toml');
-    const variables = { CODEX_HOME: folder, SCRIPTED_KEY: 'dummy' };
     const lines = [
       'model = "gpt-5.5"',
       'model_provider = "scripted"',
@@ -30,17 +29,18 @@ export const codex = {
     if (mcp) lines.push('[mcp_servers.app]', `url = "${mcp.url}"`, 'required = true');
     if (mcp) lines.push('default_tools_approval_mode = "approve"');
     if (mcp?.tokenEnv) lines.push(`bearer_token_env_var = "${mcp.tokenEnv}"`);
-    put(config, `${lines.join('\n')}\n`);
-    put(join(folder, 'hooks.json'), hooks ?? { hooks: {} });
+    put(join(folder, 'config.toml'), `${lines.join('\n')}\n`);
+    return { CODEX_HOME: folder, SCRIPTED_KEY: 'dummy' };
+  },
 
-    // What a person does in /hooks.
-    for (const { key, currentHash } of await listHooks(project, { ...env, ...variables })) {
+  /** What a person does in /hooks. */
+  async trustHooks(project, env) {
+    for (const { key, currentHash } of await listHooks(project, env)) {
       appendFileSync(
-        config,
+        join(env.CODEX_HOME, 'config.toml'),
         `[hooks.state.${JSON.stringify(key)}]\ntrusted_hash = "${currentHash}"\n`,
       );
     }
-    return variables;
   },
 
   args: (prompt) => ['exec', '--skip-git-repo-check', '--sandbox=workspace-write', prompt],

@@ -4,12 +4,12 @@ import { installed, put } from './files.mjs';
 export const gemini = {
   program: installed('@google/gemini-cli/bundle/gemini.js'),
   machineSettings: '/etc/gemini-cli',
+  userSettings: '.gemini/settings.json',
 
-  configure({ home, project, modelUrl, hooks, mcp }) {
+  configure({ home, project, modelUrl, mcp }) {
     const folder = join(home, '.gemini');
     const headers = mcp?.tokenEnv && { Authorization: `Bearer $${mcp.tokenEnv}` };
     put(join(folder, 'settings.json'), {
-      ...hooks,
       general: { enableAutoUpdate: false, enableAutoUpdateNotification: false },
       privacy: { usageStatisticsEnabled: false },
       security: {

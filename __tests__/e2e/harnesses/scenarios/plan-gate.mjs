@@ -47,6 +47,7 @@ for (const harness of HARNESSES) {
       [owner, cwd, openGates[0].name, blockCount],
       ['principal:ann', project, 'plan', 1],
     );
-    assert.ok(endedAt, 'the end of the session was not reported');
+    // OpenCode has no event for that.
+    assert.ok(endedAt || harness === 'opencode', 'the end of the session was not reported');
   });
 }
