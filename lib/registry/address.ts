@@ -1,7 +1,7 @@
 import { isIP } from 'node:net';
 import type { Request } from 'express';
 import { ipKeyGenerator } from 'express-rate-limit';
-import { LRUCache } from 'lru-cache';
+import { memoized } from './memoized.js';
 
 export const UNKNOWN_ADDRESS = 'unknown';
 
@@ -12,27 +12,16 @@ const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
 const MAX_IP_LENGTH = 80;
 
 /** Parsing an IPv6 address costs more than all the rest of a decision. About 5 MB when full. */
-const parsed = new LRUCache<string, string>({ maxSize: 2 ** 15, sizeCalculation: () => 1 });
-
-/** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
-export function addressOf(req: Request): string {
-  return clientOf(req.ip ?? req.socket?.remoteAddress);
-}
-
-function clientOf(ip: string | undefined): string {
-  if (ip === undefined || ip.length > MAX_IP_LENGTH) return UNKNOWN_ADDRESS;
-  // A copy: `ip` may be a slice of a long header, which it would keep alive.
-  return parsed.get(ip) ?? parse(Buffer.from(ip).toString());
-}
-
-function parse(ip: string): string {
+const clientOf = memoized((ip) => {
   const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
   const bare = ipv4 ?? ipv6 ?? ip;
   // Express passes on whatever text a trusted proxy forwarded.
-  if (isIP(bare) === 0) return UNKNOWN_ADDRESS;
-  const address = ipKeyGenerator(bare);
-  parsed.set(ip, address);
-  return address;
+  return ip.length > MAX_IP_LENGTH || isIP(bare) === 0 ? UNKNOWN_ADDRESS : ipKeyGenerator(bare);
+}, 2 ** 15);
+
+/** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
+export function addressOf(req: Request): string {
+  return clientOf(req.ip ?? req.socket?.remoteAddress ?? '');
 }
 
 /** Whether the request came from this machine, and not through a proxy on it. */
@@ -44,5 +33,5 @@ export function isLocal(req: Request): boolean {
 export function isUntrustedProxy(address: string, req: Request): boolean {
   const { headers } = req;
   const forwarded = headers['x-forwarded-for'] ?? headers.forwarded ?? headers['x-real-ip'];
-  return forwarded !== undefined && address === clientOf(req.socket.remoteAddress);
+  return forwarded !== undefined && address === clientOf(req.socket.remoteAddress ?? '');
 }

@@ -1,6 +1,7 @@
 import type { IncomingHttpHeaders } from 'node:http';
 import type { Request } from 'express';
 import { digestOf } from './identity.js';
+import { memoized } from './memoized.js';
 
 export const ANONYMOUS = 'anonymous';
 
@@ -43,6 +44,12 @@ const INCIDENTAL_COOKIE = new RegExp(
 );
 const MAX_COOKIE_NAME_LENGTH = 128;
 
+const kindOfHeader = memoized((name) => {
+  if (LOOKALIKE.test(name)) return 'other';
+  if (CREDENTIAL.test(name)) return 'credential';
+  return DOUBTFUL.test(name) ? 'doubtful' : 'other';
+});
+
 export interface Credentials {
   /** Whose data the request is if it has no principal. */
   owner: string;
@@ -70,7 +77,7 @@ export function tokenOwner(token: string): string {
   return ownerOf([`authorization: ${token}`]);
 }
 
-export function ownerOf(lines: string[]): string {
+function ownerOf(lines: string[]): string {
   return lines.length === 0 ? ANONYMOUS : `credentials:${digestOf(lines.sort().join('\n'))}`;
 }
 
@@ -79,11 +86,11 @@ export function credentialHeadersOf(headers: IncomingHttpHeaders) {
   const lines: string[] = [];
   let certain = false;
   for (const name in headers) {
-    const isCredential = CREDENTIAL.test(name);
-    if (!(isCredential || DOUBTFUL.test(name)) || LOOKALIKE.test(name) || !headers[name]) continue;
+    const kind = kindOfHeader(name);
+    if (kind === 'other' || !headers[name]) continue;
     const value = (name === 'authorization' && bearerOf({ headers })) || String(headers[name]);
     lines.push(`${name}: ${value}`);
-    certain ||= isCredential;
+    certain ||= kind === 'credential';
   }
   return { lines, certain };
 }
@@ -101,7 +108,7 @@ export function cookiesOf({ headers }: Request): { name: string; pair: string }[
 }
 
 /** express-session makes up a new id for each request that brings no cookie. */
-export function sessionLineOf(req: Request & { sessionID?: unknown }): string | undefined {
+function sessionLineOf(req: Request & { sessionID?: unknown }): string | undefined {
   const id = req.sessionID;
   const carried = typeof id === 'string' && req.headers.cookie?.includes(encodeURIComponent(id));
   return carried ? `session: ${id}` : undefined;

@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import { unescape } from 'node:querystring';
 import type { Request } from 'express';
+import { copyOf } from './memoized.js';
 
 const MAX_ID_LENGTH = 128;
 const SESSION_IN_PATH = /^[^?]*?\/sessions\/([^/?]+)/i;
@@ -26,9 +27,7 @@ export type Claims = { readonly [name: string]: Claims | undefined };
 export function idOf(value: unknown): string | undefined {
   const text = typeof value === 'string' ? value : printed(value);
   if (!text) return undefined;
-  if (text.length > MAX_ID_LENGTH) return `sha256:${digestOf(text)}`;
-  // This makes V8 copy it. A slice of a long URL or header would keep all of that alive.
-  return ` ${text}`.slice(1);
+  return text.length <= MAX_ID_LENGTH ? copyOf(text) : `sha256:${digestOf(text)}`;
 }
 
 export function digestOf(text: string): string {
