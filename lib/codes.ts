@@ -18,6 +18,7 @@ export const REFUSAL_STATUSES = {
   // floodGuard
   agent_limit_reached: 429,
   principal_limit_reached: 429,
+  repeat_limit_reached: 429,
 
   // idempotencyKey
   idempotency_key_missing: 400,
@@ -92,6 +93,7 @@ export const WARNING_CODES = [
   'subscriber_failed',
   'untrusted_proxy',
   'flood_guard_unnamed',
+  'invalid_amount',
   'idempotency_key_hidden',
   'anonymous_idempotency_key',
   'remember_failed',

@@ -100,7 +100,7 @@ async function endSession(core: Core, caller: Caller): Promise<void> {
   const budget = budgetOwnerOf(caller);
   await Promise.all([
     core.endSession({ owner, session, tenant }),
-    core.store.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
+    core.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
   ]);
 }
 
@@ -108,7 +108,7 @@ async function takeSnapshot(core: Core): Promise<Snapshot> {
   const now = core.now();
   const snapshot: Snapshot = {
     idempotency: await core.idempotencyRecords.usage(now),
-    flood: await core.store.counters.usage(now),
+    flood: await core.counters.usage(now),
     harness: { ...(await core.part(Sessions).usage()), sessions: [] },
     mcp: { entries: 0, bytes: 0, live: 0 },
     logs: await core.store.logs.usage(now),

@@ -1,6 +1,7 @@
 export { createRegistry, defaultRegistry, type RegistryOptions } from './create-registry.js';
 export { type FloodGuard, floodGuard } from './flood/flood-guard.js';
-export type { FloodGuardOptions } from './flood/options.js';
+export type { FloodUsage } from './flood/meter.js';
+export type { FloodCall, FloodGuardOptions } from './flood/options.js';
 export type { ToolCall } from './harness/call.js';
 export type { HarnessName } from './harness/dialects/index.js';
 export type { Gate } from './harness/gates/gate.js';

@@ -85,7 +85,7 @@ describe('records', () => {
 describe('a full store of counters', () => {
   function full(maxCounters) {
     const { counters } = memoryStore({ maxCounters });
-    const usual = { limit: 5, windowMs: 100, ceiling: { key: 'all', limit: 50 } };
+    const usual = { cost: 1, limit: 5, windowMs: 100, ceiling: { key: 'all', limit: 50 } };
     const charge = (owner, key = 'agent') => counters.charge({ ...usual, owner, key }, 0);
     return { counters, charge };
   }

@@ -23,7 +23,7 @@ export function remoteStore(backing = memoryStore()) {
     ...backing,
     ...remote(backing, ['dropSession', 'publish']),
     shared: true,
-    counters: remote(backing.counters, ['charge', 'refund', 'dropSession', 'usage']),
+    counters: remote(backing.counters, ['charge', 'refund', 'dropSession', 'drop', 'usage']),
     records: (name, limits) =>
       remote(backing.records(name, limits), ['read', 'write', 'delete', 'list', 'usage']),
     subscribe: (channel, listener) =>

@@ -1,15 +1,11 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
-import { LRUCache } from 'lru-cache';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
-import { sendProblem, setRefusalHeaders } from '../http/respond.js';
-import { Refusal } from '../refusal.js';
-import { addressOf, isUntrustedProxy, UNKNOWN_ADDRESS } from '../registry/address.js';
-import { type FloodDecision, offerBudget, stoppedRequests } from '../registry/budget.js';
+import { type FloodDecision, offerBudget } from '../registry/budget.js';
 import type { CallerLike } from '../registry/caller.js';
-import { idOf } from '../registry/identity.js';
-import { headerWriter } from './headers.js';
-import { type ChargedCaller, Meter, type Reading, refusalCode } from './meter.js';
-import { type FloodGuardOptions, type FloodSettings, parseFloodOptions } from './options.js';
+import { Guard } from './guard.js';
+import type { FloodUsage } from './meter.js';
+import { Middleware } from './middleware.js';
+import { type FloodGuardOptions, parseFloodOptions } from './options.js';
 
 declare global {
   namespace Express {
@@ -30,19 +26,22 @@ export interface FloodGuard extends RequestHandler {
    * Charges one call that did not come through the middleware.
    *
    * @example
-   * const { blocked, retryAfterMs } = await guard.record({ principal, session, agent });
+   * const { blocked, settle } = await guard.record({ principal, session }, { cost: 500 });
    */
-  record(this: void, caller: CallerLike): Promise<FloodDecision>;
+  record(this: void, caller: CallerLike, options?: { cost?: number }): Promise<FloodDecision>;
+  /**
+   * What the caller has used and has left. It spends nothing.
+   *
+   * @example
+   * app.get('/usage', async (req, res) => res.json(await guard.peek(req)));
+   */
+  peek(this: void, caller: CallerLike): Promise<FloodUsage>;
+  /** Gives the caller its whole budget back. With no session or agent, it does so for them all. */
+  reset(this: void, caller: CallerLike): Promise<void>;
 }
 
-const MAX_ROUTER_PATHS = 10_000;
-
-/** What each guard that a request has passed as middleware made of it. */
-const passed = Symbol('floodGuard');
-type Marked = Request & { [passed]?: { settings: FloodSettings; reading: Reading }[] };
-
 /**
- * Slows, then stops, one looping agent, while its siblings go on under a shared ceiling.
+ * Slows, then stops, one looping agent while its siblings go on, or holds a user to a quota.
  *
  * @example
  * app.post('/search', floodGuard({ softCapAfter: 20, blockAfter: 60 }), (req, res) => {
@@ -50,91 +49,24 @@ type Marked = Request & { [passed]?: { settings: FloodSettings; reading: Reading
  * });
  */
 export function floodGuard(options?: FloodGuardOptions): FloodGuard {
-  const settings = parseFloodOptions(options);
-  const { core, id, skip, key: keyOf, onBlocked } = settings;
-  const meter = new Meter(settings);
-  const writeHeaders = headerWriter(settings);
-  /** Where a request has gone on from this middleware to a router that holds this guard. */
-  let routerPaths: LRUCache<string, true> | undefined;
+  const guard = new Guard(parseFloodOptions(options));
+  const middleware = new Middleware(guard);
 
-  /** The request's latest pass through this guard, or through another of the same name. */
-  function earlierPass(req: Marked) {
-    return req[passed]?.findLast((pass) => pass.settings.id === id && pass.settings.core === core);
-  }
-
-  async function charge(caller: ChargedCaller, req: Request, key?: string) {
-    warnOfProxy(settings, caller, req);
-    if (skip && (await skip(req))) return undefined;
-    const earlier = earlierPass(req)?.reading;
-    if (earlier) return meter.judge(earlier.receipt, earlier.at, caller, req);
-    return meter.charge(caller, (keyOf && idOf(await keyOf(req))) ?? key, req);
-  }
-
-  async function guard(req: Marked, res: Response, next: NextFunction): Promise<unknown> {
-    const { principal, tenant, session, agent } = core.callers.identityOf(req);
-    // `req.ip` is slow, and a principal's budget does not depend on it.
-    const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
-    const reading = await charge({ principal, tenant, session, agent, address }, req);
-    if (!reading) return next();
-
-    const { decision } = reading;
-    const before = req.flood;
-    (req[passed] ??= []).push({ settings, reading });
-    // A laxer guard further on must not hide this request's soft cap from the handler.
-    if (!before?.softCapped || decision.softCapped || decision.blocked) req.flood = decision;
-    if (!res.headersSent) writeHeaders(res, reading, before !== undefined);
-    if (reading.refusal === undefined) return next();
-
-    const refusal = new Refusal(refusalCode(reading.receipt.tally), reading.refusal, decision);
-    stoppedRequests.add(req);
-    if (!onBlocked) return sendProblem(res, refusal);
-    setRefusalHeaders(res, refusal);
-    return onBlocked(req, res, (error?: unknown) => {
-      if (!error) stoppedRequests.delete(req);
-      next(error);
-    });
-  }
-
-  function floodGuardMiddleware(req: Marked, res: Response, next: NextFunction): void {
+  function floodGuardMiddleware(req: Request, res: Response, next: NextFunction): void {
     useDictionaryMode(req, res);
-    const again = earlierPass(req)?.settings === settings;
-    if (again || isPreflight(req) || routerPaths?.get(pathOf(req))) return next();
-    guard(req, res, next).catch(next);
+    middleware.serve(req, res, next).catch(next);
   }
 
   offerBudget(floodGuardMiddleware, {
-    id,
-    charge,
-    // In front of the router, the guard cannot know the subagent or the token's user.
-    async takeOver(req: Marked) {
-      const earlier = earlierPass(req);
-      if (!earlier) return;
-      (routerPaths ??= new LRUCache({ max: MAX_ROUTER_PATHS })).set(pathOf(req), true);
-      req[passed] = undefined;
-      await earlier.reading.receipt.refund();
-    },
+    takeOver: (req) => middleware.standBack(req),
+    charge: (caller, req, use) => guard.chargeToolUse(caller, req, use),
+    redeem: (payment) =>
+      payment?.guard === guard.settings.id ? guard.meter.decisionOf(payment) : undefined,
   });
 
   return Object.assign(floodGuardMiddleware, {
-    record: async (caller: CallerLike) =>
-      (await meter.charge(core.callers.callerOf(caller))).decision,
+    record: (caller: CallerLike, given?: { cost?: number }) => guard.record(caller, given),
+    peek: (caller: CallerLike) => guard.peek(caller),
+    reset: (caller: CallerLike) => guard.reset(caller),
   });
-}
-
-function warnOfProxy({ core }: FloodSettings, caller: ChargedCaller, req: Request): void {
-  if (caller.principal !== undefined || !isUntrustedProxy(caller.address, req)) return;
-  core.warnings.warn(
-    'untrusted_proxy',
-    'A proxy forwards requests that have no principal, so all its clients share one budget. ' +
-      "Set Express's 'trust proxy' to the number of proxies in front of the app.",
-    req,
-  );
-}
-
-function pathOf({ method, originalUrl }: Request): string {
-  return idOf(`${method} ${originalUrl.split('?', 1)[0]}`)!;
-}
-
-function isPreflight(req: Request): boolean {
-  return req.method === 'OPTIONS' && req.headers['access-control-request-method'] !== undefined;
 }

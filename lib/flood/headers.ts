@@ -3,39 +3,60 @@ import { wholeSeconds } from '../http/respond.js';
 import type { Reading } from './meter.js';
 import type { FloodSettings } from './options.js';
 
-export type HeaderWriter = (res: ServerResponse, reading: Reading, afterAnother: boolean) => void;
+/** A structured field's integer has at most 15 digits (RFC 9651 §3.3.1). */
+const MAX_INTEGER = 10 ** 15 - 1;
 
-/** Writes the fields of draft-ietf-httpapi-ratelimit-headers, with one item for each level. */
-export function headerWriter(settings: FloodSettings): HeaderWriter {
-  const alone = formatter(settings, '');
-  // Policy names must differ within a response, so a second guard's carry its name.
-  const beside = formatter(settings, `${settings.name}-`);
+/** One guard's part in a response's fields of draft-ietf-httpapi-ratelimit-headers. */
+export class RateLimitFields {
+  readonly #own: string;
+  readonly #ceiling: string;
 
-  return (res, reading, afterAnother) => {
-    const { policy, remaining } = afterAnother ? beside : alone;
-    res.appendHeader('RateLimit-Policy', policy);
-    res.appendHeader('RateLimit', remaining(reading));
-    if (reading.decision.softCapped) res.setHeader('RateLimit-Soft-Capped', 'true');
-  };
-}
-
-function formatter({ blockAfter, principalLimit, windowMs }: FloodSettings, prefix: string) {
-  const agent = JSON.stringify(`${prefix}agent`);
-  const principal = JSON.stringify(`${prefix}principal`);
-  const window = wholeSeconds(windowMs);
-  const policies = [`${agent};q=${blockAfter};w=${window}`];
-  if (principalLimit) policies.push(`${principal};q=${principalLimit};w=${window}`);
-
-  function remaining({ receipt: { tally }, decision, at }: Reading): string {
-    // The draft wants Retry-After no earlier than any `t`.
-    const latest = decision.blocked ? decision.retryAfterMs : windowMs;
-    const item = (name: string, left: number, resetAt: number) =>
-      `${name};r=${Math.max(0, left)};t=${wholeSeconds(Math.min(resetAt - at, latest))}`;
-
-    const own = item(agent, blockAfter - tally.count, tally.resetAt);
-    if (!principalLimit) return own;
-    return `${own}, ${item(principal, principalLimit - tally.ceilingCount, tally.ceilingResetAt)}`;
+  /** Policy names must differ within a response, so a second guard's have a prefix. */
+  constructor({ per }: FloodSettings, prefix: string) {
+    this.#own = JSON.stringify(prefix + per);
+    this.#ceiling = JSON.stringify(`${prefix}principal`);
   }
 
-  return { policy: policies.join(', '), remaining };
+  write(res: ServerResponse, reading: Reading): void {
+    const { blockAfter, principalLimit } = reading.terms;
+    const window = wholeSeconds(reading.count.period.lengthMs);
+    const policy = (name: string, limit: number) => `${name};q=${integer(limit)};w=${window}`;
+    const own = policy(this.#own, blockAfter);
+    res.appendHeader(
+      'RateLimit-Policy',
+      principalLimit === undefined ? own : `${own}, ${policy(this.#ceiling, principalLimit)}`,
+    );
+    res.appendHeader('RateLimit', this.#remaining(reading, reading));
+    if (reading.decision.softCapped) res.setHeader('RateLimit-Soft-Capped', 'true');
+  }
+
+  /** A later guard has refused the request, so this one's charge has been taken back. */
+  rewrite(res: ServerResponse, reading: Reading, refused: Reading): void {
+    const [before, after] = [this.#remaining(reading, reading), this.#remaining(reading, refused)];
+    const values = [res.getHeader('RateLimit') ?? []].flat();
+    res.setHeader(
+      'RateLimit',
+      values.map((value) => (value === before ? after : String(value))),
+    );
+  }
+
+  /** `last` is the reading that decides the request. */
+  #remaining({ terms, count, decision }: Reading, last: Reading): string {
+    const { charge, tally, at } = count;
+    const { blocked, retryAfterMs } = last.decision;
+    // The draft wants Retry-After no earlier than any `t`.
+    const latest = blocked && retryAfterMs > 0 ? retryAfterMs : Infinity;
+    const item = (name: string, left: number, resetAt: number) =>
+      `${name};r=${integer(left)};t=${wholeSeconds(Math.min(resetAt - at, latest))}`;
+
+    const unspent = blocked && !tally.overCeiling ? charge.cost : 0;
+    const own = item(this.#own, terms.blockAfter - tally.count + unspent, tally.resetAt);
+    if (terms.principalLimit === undefined) return own;
+    const left = terms.principalLimit - tally.ceilingCount + (decision.blocked ? 0 : unspent);
+    return `${own}, ${item(this.#ceiling, left, tally.ceilingResetAt)}`;
+  }
+}
+
+function integer(value: number): number {
+  return Math.min(Math.max(value, 0), MAX_INTEGER);
 }

@@ -1,84 +1,215 @@
-import type { IncomingMessage } from 'node:http';
-import { wholeSeconds } from '../http/respond.js';
-import type { Verdict } from '../registry/budget.js';
+import type { Request } from 'express';
+import type { FloodDecision, Payment, Verdict } from '../registry/budget.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
-import type { Receipt } from '../registry/core.js';
-import type { Charge, Tally } from '../store/contract.js';
+import type { Charge, CounterName, Tally } from '../store/contract.js';
 import type { FloodSettings } from './options.js';
+import { checkedCost, type Period, periodOf, type Terms } from './terms.js';
+import { nudgeOf, refusalOf, repeatRefusalOf } from './words.js';
 
-/** A budget has no use for the owner, which takes a hash to work out. */
-export type ChargedCaller = Omit<Caller, 'owner'>;
+/** One call to charge. A budget has no use for the caller's owner, which takes a hash to work out. */
+export interface Metered {
+  caller: Omit<Caller, 'owner'>;
+  req: Request | undefined;
+  terms: Terms;
+  /** Names the counter in place of the caller's session and agent. */
+  key: string | undefined;
+}
+
+/** What the counters said of a call. */
+export interface Count {
+  charge: Charge;
+  tally: Tally;
+  period: Period;
+  at: number;
+}
 
 export interface Reading extends Verdict {
-  receipt: Receipt;
-  at: number;
+  terms: Terms;
+  count: Count;
+  /** Why it is blocked, if it is. */
+  code: 'agent_limit_reached' | 'principal_limit_reached' | 'repeat_limit_reached' | undefined;
+}
+
+export interface FloodUsage {
+  used: number;
+  limit: number;
+  remaining: number;
+  resetAt: number;
+}
+
+/** `settle` is a getter, so that a decision spreads and prints as plain data. */
+export class Decision implements FloodDecision {
+  readonly count: number;
+  readonly windowStart: number;
+  readonly softCapped: boolean;
+  readonly blocked: boolean;
+  readonly retryAfterMs: number;
+  readonly #settle: FloodDecision['settle'];
+
+  constructor(figures: Payment['decision'], settle: FloodDecision['settle']) {
+    this.count = figures.count;
+    this.windowStart = figures.windowStart;
+    this.softCapped = figures.softCapped;
+    this.blocked = figures.blocked;
+    this.retryAfterMs = figures.retryAfterMs;
+    this.#settle = settle;
+  }
+
+  get settle(): FloodDecision['settle'] {
+    return this.#settle;
+  }
 }
 
 /** The flood policy: charges a call to its agent and its ceiling, and judges the result. */
 export class Meter {
-  readonly #ceiling: Charge['ceiling'];
+  constructor(private readonly settings: FloodSettings) {}
 
-  constructor(private readonly settings: FloodSettings) {
-    const { id, principalLimit } = settings;
-    this.#ceiling = principalLimit === false ? undefined : { key: `c${id}`, limit: principalLimit };
+  async count(call: Metered, cost = call.terms.cost, limited = true): Promise<Count> {
+    const at = this.settings.core.now();
+    const period = periodOf(this.settings, at);
+    const charge = this.#chargeOf(call, cost, period);
+    const tally = await this.settings.core.counters.charge(
+      limited ? charge : unlimited(charge),
+      at,
+    );
+    // The calendar says when the period ends, whatever the store's own clock makes of it.
+    if (period.label) tally.resetAt = tally.ceilingResetAt = at + period.remainingMs;
+    return { charge, tally, period, at };
   }
 
-  /** `key` names the counter in place of the caller's session and agent. */
-  async charge(caller: ChargedCaller, key?: string, req?: IncomingMessage): Promise<Reading> {
-    const { core, id, blockAfter, windowMs } = this.settings;
-    const charge: Charge = {
-      owner: budgetOwnerOf(caller),
-      session: key === undefined ? caller.session : undefined,
-      // No guard's name holds a tab, so none can pass for another's name and agent.
-      key: key === undefined ? `a${id}\t${caller.agent ?? ''}` : `k${id}\t${key}`,
-      limit: blockAfter,
-      windowMs,
-      ceiling: this.#ceiling,
+  /** `repeats` is given for a call that is refused as a repeat, whatever the counters say. */
+  judge(call: Metered, count: Count, repeats?: number): Reading {
+    const { core, id, name, per, dryRun } = this.settings;
+    const { terms } = call;
+    const { charge, tally, period, at } = count;
+    const overLimit = tally.count > terms.blockAfter;
+    const overBudget = overLimit || tally.overCeiling;
+    const blocked = overBudget || repeats !== undefined;
+    const reopensAt = Math.max(
+      overLimit ? tally.resetAt : at,
+      tally.overCeiling ? tally.ceilingResetAt : at,
+    );
+    // Where calls are what is counted, a blocked one has its number too.
+    const number = tally.count + (overLimit && !this.#weighs(terms) ? tally.refusals : 0);
+    const figures = {
+      count: number,
+      windowStart: tally.resetAt - period.lengthMs,
+      softCapped: tally.count > terms.softCapAfter,
+      blocked,
+      retryAfterMs: reopensAt - at,
     };
-    const now = core.now();
-    return this.judge(await core.charge(charge, now), now, caller, req);
-  }
+    const spent = blocked ? undefined : { charge, windows: tally.windows };
+    const payment = { guard: id, decision: figures, spent };
+    const level = tally.overCeiling || per === 'principal' ? 'principal' : 'agent';
+    const code = !blocked ? undefined : (`${overBudget ? level : 'repeat'}_limit_reached` as const);
+    const reading: Reading = { decision: this.decisionOf(payment), payment, terms, count, code };
+    if (!blocked && !figures.softCapped) return reading;
 
-  judge(receipt: Receipt, now: number, caller: ChargedCaller, req?: IncomingMessage): Reading {
-    const { core, name, dryRun, windowMs, softCapAfter, blockAfter } = this.settings;
-    const { tally } = receipt;
-    const { count, resetAt, overCeiling } = tally;
-    const overLimit = count > blockAfter;
-    const reopensAt = Math.max(overLimit ? resetAt : now, overCeiling ? tally.ceilingResetAt : now);
-    const decision = {
-      count,
-      windowStart: resetAt - windowMs,
-      softCapped: count > softCapAfter,
-      blocked: overLimit || overCeiling,
-      retryAfterMs: reopensAt - now,
-    };
-    const reading: Reading = { decision, receipt, at: now, refusal: undefined, nudge: undefined };
-    if (!decision.blocked && !decision.softCapped) return reading;
-
-    const action = decision.blocked ? 'refuse' : 'soft-cap';
-    const code = decision.blocked ? refusalCode(tally) : 'soft_capped';
-    core.decisions.report({ part: 'flood', action, code, guard: name, count, dryRun }, caller, req);
+    const { cost, blockAfter, principalLimit } = terms;
+    const [limit, resetAt] = tally.overCeiling
+      ? [principalLimit, tally.ceilingResetAt]
+      : [blockAfter, tally.resetAt];
+    const action = blocked ? 'refuse' : 'soft-cap';
+    const details = { guard: name, count: number, limit, cost, resetAt, dryRun };
+    core.decisions.report(
+      { part: 'flood', action, code: code ?? 'soft_capped', ...details },
+      call.caller,
+      call.req,
+    );
     if (dryRun) return reading;
-    if (decision.blocked) reading.refusal = this.#refusal(tally, decision.retryAfterMs);
-    else if (count === softCapAfter + 1) reading.nudge = this.#nudge(count, resetAt - now);
+
+    const unit = this.#weighs(terms) ? 'units' : 'calls';
+    if (overBudget) reading.refusal = refusalOf(this.settings, reading, unit);
+    else if (repeats !== undefined) reading.refusal = repeatRefusalOf(repeats);
+    else if (tally.count - cost <= terms.softCapAfter)
+      reading.nudge = nudgeOf(this.settings, reading, unit);
     return reading;
   }
 
-  #refusal({ overCeiling, count }: Tally, retryAfterMs: number): string {
-    const { windowMs, blockAfter, principalLimit } = this.settings;
-    const window = `${windowMs / 1000} s`;
-    const excess = overCeiling
-      ? `your agents together have used all ${principalLimit} calls allowed in ${window} (principalLimit)`
-      : `this agent has made ${count} calls, and ${blockAfter} are allowed in ${window} (blockAfter)`;
-    return `Too many calls: ${excess}. Retry in ${wholeSeconds(retryAfterMs)} s, and work with the results that you have until then.`;
+  decisionOf(payment: Payment): FloodDecision {
+    return new Decision(payment.decision, async (cost) => {
+      checkedCost(cost);
+      const { spent } = payment;
+      payment.spent = undefined;
+      if (spent) await this.adjust(spent, cost - spent.charge.cost);
+    });
   }
 
-  #nudge(count: number, remainingMs: number): string {
-    const { blockAfter, windowMs } = this.settings;
-    return `You have made ${count} of the ${blockAfter} calls allowed in ${windowMs / 1000} s. The count resets in ${wholeSeconds(remainingMs)} s. Make fewer, broader calls, or you will be blocked.`;
+  /**
+   * Changes what a call has spent. A credit goes only to the windows that the call was charged to.
+   * More goes to whichever are open now, or a call that outlasts its window would be nearly free.
+   */
+  async adjust({ charge, windows }: NonNullable<Payment['spent']>, change: number): Promise<void> {
+    const { core } = this.settings;
+    if (change < 0) return core.counters.refund(charge, windows, -change);
+    if (change === 0) return;
+    const now = core.now();
+    const { label, remainingMs: windowMs } = periodOf(this.settings, now);
+    const inPeriod = (key: string) => key.replace(/\t[^\t]*/, `\t${label}`);
+    const ceiling = charge.ceiling && { key: inPeriod(charge.ceiling.key), limit: Infinity };
+    const more = { key: inPeriod(charge.key), cost: change, limit: Infinity, windowMs, ceiling };
+    await core.counters.charge({ ...charge, ...more }, now);
+  }
+
+  /** The level that has the least left. */
+  async peek(call: Metered): Promise<FloodUsage> {
+    const { blockAfter, principalLimit = Infinity } = call.terms;
+    const { tally } = await this.count(call, 0, false);
+    const [used, limit, resetAt] =
+      principalLimit - tally.ceilingCount < blockAfter - tally.count
+        ? [tally.ceilingCount, principalLimit, tally.ceilingResetAt]
+        : [tally.count, blockAfter, tally.resetAt];
+    return { used, limit, remaining: Math.max(0, limit - used), resetAt };
+  }
+
+  /** Clears the ceiling, and the counters of the key, session and agent that are given, or of all. */
+  reset(caller: Metered['caller'], key: string | undefined): Promise<void> {
+    const matches = (counter: CounterName) => {
+      const [guard = '', , ...rest] = counter.key.split('\t');
+      const [kind, name] = [guard[0], rest.join('\t')];
+      if (guard.slice(1) !== this.settings.id) return false;
+      if (kind === 'c') return true;
+      if (key !== undefined) return kind === 'k' && name === key;
+      if (caller.agent !== undefined)
+        return kind === 'a' && name === caller.agent && counter.session === caller.session;
+      return caller.session === undefined || counter.session === caller.session;
+    };
+    return this.settings.core.counters.drop(budgetOwnerOf(caller), matches);
+  }
+
+  #weighs({ cost }: Terms): boolean {
+    return this.settings.cost !== undefined || cost !== 1;
+  }
+
+  /**
+   * A counter's key holds its kind and the guard, the calendar period, and the agent or key, with
+   * tabs between them. No guard's name holds a tab.
+   */
+  #chargeOf({ caller, terms, key }: Metered, cost: number, period: Period): Charge {
+    const { id, per } = this.settings;
+    const place = `${id}\t${period.label}`;
+    const { blockAfter, principalLimit } = terms;
+    const own = key === undefined ? `a${place}\t${caller.agent ?? ''}` : `k${place}\t${key}`;
+    const ceiling =
+      principalLimit === undefined ? undefined : { key: `c${place}`, limit: principalLimit };
+    const lasting = per === 'principal' || (period.label !== '' && ceiling !== undefined);
+    return {
+      owner: budgetOwnerOf(caller),
+      session: per === 'agent' && key === undefined ? caller.session : undefined,
+      key: per === 'agent' ? own : `c${place}`,
+      cost,
+      limit: blockAfter,
+      windowMs: period.remainingMs,
+      ceiling,
+      quota: lasting && caller.principal !== undefined,
+    };
   }
 }
 
-export function refusalCode({ overCeiling }: Tally) {
-  return overCeiling ? 'principal_limit_reached' : 'agent_limit_reached';
+function unlimited(charge: Charge): Charge {
+  return {
+    ...charge,
+    limit: Infinity,
+    ceiling: charge.ceiling && { ...charge.ceiling, limit: Infinity },
+  };
 }

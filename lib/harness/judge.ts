@@ -56,7 +56,8 @@ export async function checkCall(
 ): Promise<Decision | Refusal> {
   const { flood, gates } = settings;
   // Side by side, so that a slow store costs one time-out.
-  const verdict = flood && (await Promise.all([flood.charge(caller, req!), recorded]))[0];
+  const use = { tool: event.tool.name, input: event.input };
+  const verdict = flood && (await Promise.all([flood.charge(caller, req, use), recorded]))[0];
   const session = await recorded;
   const call = callOf(event, caller, session);
   if (call instanceof Refusal) return call;
@@ -111,7 +112,7 @@ async function decide(check: Check, overBudget: string | undefined): Promise<Dec
 /** Reports and notes the decision, and gives what the harness is to be told. */
 async function conclude(check: Check, decision: Decision, verdict?: Verdict): Promise<Decision> {
   const { settings, event, caller, req, call } = check;
-  const { core, sessions, flood, dryRun } = settings;
+  const { core, sessions, dryRun } = settings;
   const { action } = decision;
   const {
     code = 'allowed',
@@ -138,8 +139,7 @@ async function conclude(check: Check, decision: Decision, verdict?: Verdict): Pr
   if (add || set.nudge) await useStore(check, () => sessions.write(caller, { set, add }));
 
   if (answer.action !== 'deny' && call.kind === 'mcp' && event.callId && check.session) {
-    const charged = flood && verdict && !verdict.decision.blocked;
-    const paid = charged ? { guard: flood.id, decision: verdict.decision } : undefined;
+    const paid = verdict?.decision.blocked ? undefined : verdict?.payment;
     // Awaited, since the call may reach the MCP router as soon as the harness has its answer.
     await core.announcedCalls.announce(caller, event.callId, paid);
   }

@@ -67,11 +67,14 @@ export async function chargeCall(
     ? { ...visit.caller, session: named.session, agent: named.agent }
     : visit.caller;
   if (!flood) return uncharged(caller);
-  if (announced?.paid?.guard === flood.id) return { caller, flood: announced.paid.decision };
+  const paid = flood.redeem(announced?.paid);
+  if (paid) return { caller, flood: paid };
 
   const attributed = named !== undefined || caller.agent !== undefined;
   const key = attributed ? undefined : mcpSessionId?.slice(0, FLOOD_KEY_LENGTH);
-  const { decision, refusal } = (await flood.charge(caller, visit.req, key)) ?? {};
+  const tool = typeof params?.name === 'string' ? params.name : undefined;
+  const use = { tool, input: params?.arguments, key };
+  const { decision, refusal } = (await flood.charge(caller, visit.req, use)) ?? {};
   return refusal === undefined ? { caller, flood: decision } : { refusal };
 }
 

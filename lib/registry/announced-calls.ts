@@ -1,5 +1,5 @@
 import type { Change, Records, Store, Written } from '../store/contract.js';
-import type { FloodDecision } from './budget.js';
+import type { Payment } from './budget.js';
 import type { Caller } from './caller.js';
 import { idOf } from './identity.js';
 
@@ -10,8 +10,8 @@ const MAX_CALLS = 50_000;
 export interface AnnouncedCall {
   session?: string | undefined;
   agent?: string | undefined;
-  /** The flood guard that has charged this call already, and what it decided. */
-  paid?: { guard: string; decision: FloodDecision } | undefined;
+  /** Set if a flood guard has charged this call already. */
+  paid?: Payment | undefined;
 }
 
 /** MCP calls that a pre-tool hook has let through, kept until they reach the MCP router. */

@@ -2,6 +2,7 @@ import type { IncomingMessage } from 'node:http';
 import type { Request } from 'express';
 import { isPending } from '../awaitable.js';
 import { optionError } from '../options.js';
+import type { Store } from '../store/contract.js';
 import { principalOwner } from '../store/owner.js';
 import { addressOf, UNKNOWN_ADDRESS } from './address.js';
 import type { Grant } from './bearer.js';
@@ -45,6 +46,7 @@ export class Callers {
   constructor(
     private readonly identify: Identify | undefined,
     private readonly warnings: Warnings,
+    private readonly store: Store,
   ) {}
 
   callerOf(source: CallerLike, verified?: Verified): Caller {
@@ -58,6 +60,7 @@ export class Callers {
     const claims = typeof verified === 'object' ? verified.claims : undefined;
     const guessedTenant = tenant === undefined ? guessTenant(req, claims) : undefined;
     const address = addressOf(req);
+    this.store.upgrade?.noteRequest(req, owner);
     return { principal, tenant, owner, address, session, agent, guessedTenant, cookies };
   }
 

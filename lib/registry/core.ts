@@ -1,9 +1,9 @@
 import { randomUUID } from 'node:crypto';
 import type { Awaitable } from '../awaitable.js';
-import type { Charge, Counters, Store, Subscription, Tally, Usage } from '../store/contract.js';
-import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.js';
+import type { Store, Subscription, Usage } from '../store/contract.js';
 import { AnnouncedCalls } from './announced-calls.js';
 import { Callers, type Identify } from './caller.js';
+import { FallbackCounters } from './counters.js';
 import { Decisions } from './decisions.js';
 import { Warnings } from './warnings.js';
 
@@ -44,13 +44,6 @@ export interface Part {
   close?(): Awaitable<void>;
 }
 
-/** A charge that was made, and the way to take it back. */
-export interface Receipt {
-  tally: Tally;
-  /** Never rejects. */
-  refund(): Promise<void>;
-}
-
 /** The side of a registry that the parts see. */
 export class Core {
   /** Tells this registry's published messages from those of other instances. */
@@ -59,13 +52,13 @@ export class Core {
   /** The registry is closing or closed, and takes no new work. */
   draining = false;
   readonly callers: Callers;
+  readonly counters: FallbackCounters;
   readonly decisions: Decisions;
   readonly announcedCalls: AnnouncedCalls;
   readonly idempotencyRecords;
   readonly #parts = new Set<Part>();
   readonly #sharedParts = new Map<unknown, Part>();
   readonly #serials = new Map<string, number>();
-  #localCounters: MemoryCounters | undefined;
   #ended: Subscription | undefined;
 
   constructor(
@@ -73,7 +66,8 @@ export class Core {
     readonly now: () => number,
     identify: Identify | undefined,
   ) {
-    this.callers = new Callers(identify, this.warnings);
+    this.callers = new Callers(identify, this.warnings, store);
+    this.counters = new FallbackCounters(store);
     this.decisions = new Decisions(now, this.warnings);
     this.announcedCalls = new AnnouncedCalls(store, now);
     this.idempotencyRecords = store.records('idempotency', { maxBytes: MAX_IDEMPOTENCY_BYTES });
@@ -113,19 +107,6 @@ export class Core {
     await Promise.all([...this.#parts].map(async (part) => visit(part)));
   }
 
-  /** Charges the store's counters. While the store is down or full, this instance counts alone. */
-  async charge(charge: Charge, now: number): Promise<Receipt> {
-    let counters: Counters = this.store.counters;
-    let tally: Tally;
-    try {
-      tally = await counters.charge(charge, now);
-    } catch {
-      counters = this.#localCounters ??= new MemoryCounters(DEFAULT_MAX_COUNTERS);
-      tally = await counters.charge(charge, now);
-    }
-    return { tally, refund: () => counters.refund(charge, tally, this.now()).catch(() => {}) };
-  }
-
   /** Ends the session in the parts of this instance, even with the store down, and of all others. */
   async endSession(ended: SessionName): Promise<void> {
     try {
@@ -137,7 +118,7 @@ export class Core {
   }
 
   async reset(): Promise<void> {
-    this.#localCounters = undefined;
+    this.counters.reset();
     await this.eachPart((part) => part.reset?.());
     await this.store.clear();
   }

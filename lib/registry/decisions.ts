@@ -15,9 +15,13 @@ export interface DecisionDetails {
   code: DecisionCode;
   /** The part only reported this, and let the call through. */
   dryRun?: boolean | undefined;
-  /** The flood guard's `name`, and the agent's calls in this window. */
+  /** The flood guard's `name`, and what the agent has spent in this window with this call. */
   guard?: string | undefined;
   count?: number | undefined;
+  /** The limit that the call met, what the call costs, and when that limit resets. */
+  limit?: number | undefined;
+  cost?: number | undefined;
+  resetAt?: number | undefined;
   harness?: string | undefined;
   tool?: string | undefined;
   gate?: string | undefined;

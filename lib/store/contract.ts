@@ -1,3 +1,5 @@
+import type { IncomingMessage } from 'node:http';
+
 /**
  * Storage for a registry: a few atomic operations and no policy. What a request needs is one
  * round trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
@@ -31,6 +33,30 @@ export interface Store {
   subscribe(channel: string, listener: (message: string) => void): Subscription;
   clear(): Promise<void>;
   close(): Promise<void>;
+  /** Undefined once the store holds nothing in an earlier format. */
+  readonly upgrade?: Upgrade | undefined;
+}
+
+/**
+ * A store brings an earlier release's data into today's format as it is asked for. These tell it
+ * what it cannot work out alone, where that release gave something another owner or name.
+ */
+export interface Upgrade {
+  noteRequest(req: IncomingMessage, owner: string): void;
+  /** `name` is what events call the flood guard. */
+  noteGuard(guard: { id: string; name: string; named: boolean }): void;
+  /** Call these just before the record is looked for. False means that the store is down. */
+  adoptWrite(
+    write: { session: string | undefined; target: string; key: string },
+    to: RecordName,
+  ): Promise<boolean>;
+  adoptMcpSession(session: { id: string; mount: string }, to: RecordName): Promise<boolean>;
+}
+
+export interface RecordName {
+  records: Records;
+  owner: string;
+  key: string;
 }
 
 export interface Subscription {
@@ -108,44 +134,57 @@ export interface Listed {
   fields: Fields;
 }
 
-/** Fixed-window counters. A window starts at its first charge, and nothing extends it. */
+/** Fixed-window counters. A window starts when something is first spent, and nothing extends it. */
 export interface Counters {
   /**
-   * If the ceiling is spent, changes nothing. Otherwise adds one to the counter and, if that
-   * leaves it within `limit`, one to the ceiling. With no room for a new counter, the memory store
-   * evicts, and a remote store rejects so that the caller counts by itself.
+   * Adds the cost to the counter and to its ceiling if it fits both, and otherwise to neither. With
+   * no room for a new counter, the memory store evicts, and a remote store rejects so that the
+   * caller counts by itself.
    */
   charge(charge: Charge, now: number): Promise<Tally>;
-  /** Takes back a charge that gave this tally, from those of its windows that are still open. */
-  refund(charge: Charge, tally: Tally, now: number): Promise<void>;
+  /** Takes an amount back from the windows that a charge went to, if they are still open. */
+  refund(charge: Charge, windows: Tally['windows'], amount: number): Promise<void>;
   /** Deletes a session's counters, never a ceiling. No owner means any without a principal. */
   dropSession(owner: string | undefined, session: string): Promise<void>;
+  /** Deletes those of the owner's counters and ceilings that match. Too slow for a request path. */
+  drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void>;
   usage(now: number): Promise<Usage>;
 }
 
-export interface Charge {
-  /** Whose budget it is: a principal's owner name, or an address. */
-  owner: string;
-  /**
-   * `session` and `key` together name the counter among the owner's. Keys start with a letter,
-   * and no counter has the key of a ceiling.
-   */
+/** Names a counter among its owner's. Keys start with a letter, and a ceiling has no session. */
+export interface CounterName {
   session: string | undefined;
   key: string;
+}
+
+export interface Charge extends CounterName {
+  /** Whose budget it is: a principal's owner name, or an address. */
+  owner: string;
+  /** A whole number. A cost of 0 opens no window, and so only looks. */
+  cost: number;
   limit: number;
   windowMs: number;
   ceiling: { key: string; limit: number } | undefined;
+  /**
+   * The ceiling, or the counter if there is none, is a quota. Quotas have room of their own, which
+   * nothing else can fill and from which none is evicted.
+   */
+  quota?: boolean;
 }
 
 export interface Tally {
-  /** Includes this call, even where the ceiling kept it from being stored. */
+  /** What the counter has spent, with this call's cost even if it was refused. */
   count: number;
+  /** How many earlier calls in this window the counter's own limit has refused. */
+  refusals: number;
   resetAt: number;
-  /** With no ceiling window open, these are 0 and `now + windowMs`. */
+  /** What the ceiling has spent. With no window open, these are 0 and `now + windowMs`. */
   ceilingCount: number;
   ceilingResetAt: number;
-  /** The ceiling was spent before this call. */
+  /** The cost did not fit the ceiling. */
   overCeiling: boolean;
+  /** Numbers that tell these two windows from all later ones. 0 where none is open. */
+  windows: [counter: number, ceiling: number];
 }
 
 /**

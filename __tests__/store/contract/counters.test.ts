@@ -9,7 +9,7 @@ describeEachStore(({ open, now, pass }) => {
   let store, other;
   beforeEach(async () => void ([store, other] = await open()));
 
-  const usual = { owner: ALICE, session: 's', key: 'agent', limit: 2, windowMs: HOUR };
+  const usual = { owner: ALICE, session: 's', key: 'agent', cost: 1, limit: 2, windowMs: HOUR };
   const charge = async (given, on = store) => on.counters.charge({ ...usual, ...given }, now());
   const countOf = async (given) => (await charge(given)).count;
 
@@ -20,13 +20,15 @@ describeEachStore(({ open, now, pass }) => {
       ceilingCount: 1,
       ceilingResetAt: now() + HOUR,
       overCeiling: false,
+      refusals: 0,
+      windows: [expect.any(Number), expect.any(Number)],
     });
   });
 
-  test('calls past the limit are counted, and spare the ceiling', async () => {
+  test('calls past the limit are noted, and spend nothing', async () => {
     const ceiling = { key: 'all', limit: 9 };
     for (let n = 0; n < 4; n++) await charge({ ceiling });
-    expect(await charge({ ceiling })).toMatchObject({ count: 5, ceilingCount: 2 });
+    expect(await charge({ ceiling })).toMatchObject({ count: 3, refusals: 2, ceilingCount: 2 });
   });
 
   test('a spent ceiling stores nothing more', async () => {
@@ -78,14 +80,10 @@ describeEachStore(({ open, now, pass }) => {
 
   test('a refund takes back just what its charge took', async () => {
     const given = { limit: 1, ceiling: { key: 'all', limit: 2 } };
-    const refund = (tally, more) =>
-      store.counters.refund({ ...usual, ...given, ...more }, tally, now());
     const served = await charge(given);
-    await refund(await charge(given));
     await charge({ ...given, key: 'sibling' });
-    await refund(await charge(given));
     expect(await charge(given)).toMatchObject({ count: 2, ceilingCount: 2, overCeiling: true });
-    await refund(served);
+    await other.counters.refund({ ...usual, ...given }, served.windows, 1);
     expect(await charge(given)).toMatchObject({ count: 1, ceilingCount: 2, overCeiling: false });
   });
 
@@ -94,8 +92,23 @@ describeEachStore(({ open, now, pass }) => {
     const earlier = await charge({ ...given, windowMs: 20 });
     await pass(20);
     await charge(given);
-    await store.counters.refund({ ...usual, ...given }, earlier, now());
+    await store.counters.refund({ ...usual, ...given }, earlier.windows, 1);
     expect(await charge(given)).toMatchObject({ count: 2, ceilingCount: 2 });
+  });
+
+  test("drop takes an owner's matching counters and quotas, and nobody else's", async () => {
+    const charges = [
+      {},
+      { key: 'quota', session: undefined, quota: true },
+      { key: 'kept' },
+      { owner: `${ALICE}2` },
+    ];
+    await Promise.all(charges.map(countOf));
+    await other.counters.drop(
+      ALICE,
+      ({ session, key }) => key === 'quota' || (session === 's' && key === 'agent'),
+    );
+    expect(await Promise.all(charges.map(countOf))).toEqual([1, 1, 2, 2]);
   });
 
   test('no owner, session or key can pass for another', async () => {

@@ -11,6 +11,7 @@ const chargeOf = (owner, key = 'agent') => ({
   owner,
   session: 's',
   key,
+  cost: 1,
   limit: 9,
   windowMs: ttlMs,
   ceiling: { key: 'all', limit: 99 },
@@ -27,7 +28,7 @@ async function useEverything(store) {
   for (const session of ['dropped', 'cleared', 'kept']) {
     const charge = { ...chargeOf('alice', session), session };
     await store.counters.charge(charge, 0);
-    await store.counters.refund(charge, await store.counters.charge(charge, 0), 0);
+    await store.counters.refund(charge, (await store.counters.charge(charge, 0)).windows, 1);
     for (const key of ['a', 'b', 'c', 'd', 'e']) {
       await records.write('alice', key, { session, maxPerSession: 4, ttlMs }, 0);
       await records.write('alice', key, { add: { n: 1 }, ttlMs }, 0);

@@ -1,4 +1,4 @@
-import type { Charge, Counters, Tally, Usage } from '../contract.js';
+import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
@@ -6,10 +6,14 @@ import { Share } from './share.js';
 export const DEFAULT_MAX_COUNTERS = 100_000;
 
 /** A counter's typical cost on the heap, its key and its part of the indexes included. */
-const BYTES_PER_COUNTER = 230;
+const BYTES_PER_COUNTER = 250;
+
+let windowsOpened = 0;
 
 class Counter extends Entry {
+  readonly window = ++windowsOpened;
   count = 0;
+  refusals = 0;
 
   get weight(): number {
     return 1;
@@ -22,7 +26,7 @@ class Counter extends Entry {
   }
 }
 
-/** Outlasts its owner's counters, so that rotating agent ids cannot push it out. */
+/** Outlasts its owner's other counters, so that rotating agent ids cannot push it out. */
 class Ceiling extends Counter {
   override get lastResort(): boolean {
     return true;
@@ -30,81 +34,120 @@ class Ceiling extends Counter {
 }
 
 export class MemoryCounters implements Counters {
-  readonly #share: Share<Counter>;
+  readonly #counters: Share<Counter>;
+  /** Never let fill past its limit, so nothing is evicted from it. */
+  readonly #quotas: Share<Counter>;
 
-  constructor(maxEntries: number) {
+  constructor(private readonly maxEntries: number) {
     // A caller with one agent holds two entries. Evicting the agent's counter from every such
     // caller before any ceiling would leave a full store with no limit per agent.
-    this.#share = new Share({ limit: maxEntries, equalUpTo: 2 });
+    this.#counters = new Share({ limit: maxEntries, equalUpTo: 2 });
+    this.#quotas = new Share({ limit: maxEntries });
   }
 
   async charge(charge: Charge, now: number): Promise<Tally> {
-    const { owner, limit, windowMs, ceiling } = charge;
-    const share = this.#share;
-    const holding = share.holdingOf(owner);
-    const counterKey = keyOf(charge);
-    let counter = share.unexpired(holding?.find(counterKey), now);
-    let total = ceiling && share.unexpired(holding?.find(ceiling.key), now);
+    const { owner, cost, limit, windowMs, ceiling, quota } = charge;
+    const key = keyOf(charge);
+    const resetAt = now + windowMs;
+    let counter = this.#find(owner, key, now);
+    let total = ceiling && this.#find(owner, ceiling.key, now);
 
-    const count = (counter?.count ?? 0) + 1;
-    const overCeiling = ceiling !== undefined && (total?.count ?? 0) >= ceiling.limit;
-    if (!overCeiling) {
-      if (ceiling && count <= limit) {
-        if (!total) share.add(owner, (total = new Ceiling(ceiling.key, now + windowMs)), now);
-        total.count += 1;
+    const count = (counter?.count ?? 0) + cost;
+    const refusals = counter?.refusals ?? 0;
+    const overCeiling = ceiling !== undefined && (total?.count ?? 0) + cost > ceiling.limit;
+    if (!overCeiling && count > limit) {
+      if (counter) counter.refusals += 1;
+    } else if (!overCeiling && cost > 0) {
+      if (ceiling) {
+        total ??= this.#open(owner, new Ceiling(ceiling.key, resetAt), quota, now);
+        total.count += cost;
       }
-      if (!counter) share.add(owner, (counter = new Counter(counterKey, now + windowMs)), now);
+      counter ??= this.#open(owner, new Counter(key, resetAt), quota && !ceiling, now);
       counter.count = count;
     }
     return {
       count,
-      resetAt: counter?.expiresAt ?? now + windowMs,
+      refusals,
+      resetAt: counter?.expiresAt ?? resetAt,
       ceilingCount: total?.count ?? 0,
-      ceilingResetAt: total?.expiresAt ?? now + windowMs,
+      ceilingResetAt: total?.expiresAt ?? resetAt,
       overCeiling,
+      windows: [counter?.window ?? 0, total?.window ?? 0],
     };
   }
 
-  async refund(charge: Charge, tally: Tally, _now: number): Promise<void> {
-    if (tally.overCeiling) return;
-    const holding = this.#share.holdingOf(charge.owner);
-    const takeBack = (key: string, resetAt: number) => {
-      const counter = holding?.find(key);
-      if (counter?.expiresAt === resetAt && --counter.count === 0) this.#share.remove(counter);
-    };
-    takeBack(keyOf(charge), tally.resetAt);
-    if (charge.ceiling && tally.count <= charge.limit) {
-      takeBack(charge.ceiling.key, tally.ceilingResetAt);
-    }
-  }
-
-  async dropSession(owner: string | undefined, session: string): Promise<void> {
-    const prefix = sessionPrefix(session);
-    const holdings =
-      owner === undefined
-        ? [...this.#share.holdings()].filter((holding) => !isPrincipalOwner(holding.owner))
-        : [this.#share.holdingOf(owner) ?? []];
-    for (const holding of holdings) {
-      for (const counter of holding) {
-        if (counter.key.startsWith(prefix)) this.#share.remove(counter);
+  async refund(charge: Charge, windows: Tally['windows'], amount: number): Promise<void> {
+    const keys = charge.ceiling ? [keyOf(charge), charge.ceiling.key] : [keyOf(charge)];
+    for (const share of this.#shares) {
+      for (const [level, key] of keys.entries()) {
+        const counter = share.holdingOf(charge.owner)?.find(key);
+        if (!counter || counter.window !== windows[level]) continue;
+        counter.count -= amount;
+        if (counter.count <= 0) share.remove(counter);
       }
     }
   }
 
+  async dropSession(owner: string | undefined, session: string): Promise<void> {
+    const owners =
+      owner === undefined
+        ? Array.from(this.#counters.holdings(), (each) => each.owner).filter(
+            (each) => !isPrincipalOwner(each),
+          )
+        : [owner];
+    for (const each of owners) this.#drop(each, (counter) => counter.session === session);
+  }
+
+  async drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
+    this.#drop(owner, matches);
+  }
+
   async usage(now: number): Promise<Usage> {
-    this.#share.reclaimAll(now);
-    return { entries: this.#share.size, bytes: this.#share.size * BYTES_PER_COUNTER };
+    for (const share of this.#shares) share.reclaimAll(now);
+    const entries = this.#counters.size + this.#quotas.size;
+    return { entries, bytes: entries * BYTES_PER_COUNTER };
   }
 
   clear(): void {
-    this.#share.reclaimAll(Infinity);
+    for (const share of this.#shares) share.reclaimAll(Infinity);
+  }
+
+  get #shares(): Share<Counter>[] {
+    return [this.#counters, this.#quotas];
+  }
+
+  #find(owner: string, key: string, now: number): Counter | undefined {
+    const [counters, quotas] = [this.#counters, this.#quotas];
+    return (
+      counters.unexpired(counters.holdingOf(owner)?.find(key), now) ??
+      quotas.unexpired(quotas.holdingOf(owner)?.find(key), now)
+    );
+  }
+
+  /** A quota that finds no room among the quotas is kept as an ordinary counter. */
+  #open(owner: string, counter: Counter, quota: boolean | undefined, now: number): Counter {
+    const quotas = this.#quotas;
+    const fits = quota && (quotas.size < this.maxEntries || quotas.reclaimOne(now));
+    (fits ? quotas : this.#counters).add(owner, counter, now);
+    return counter;
+  }
+
+  #drop(owner: string, matches: (counter: CounterName) => boolean): void {
+    for (const share of this.#shares) {
+      for (const counter of share.holdingOf(owner) ?? []) {
+        if (matches(nameOf(counter.key))) share.remove(counter);
+      }
+    }
   }
 }
 
-function keyOf({ session, key }: Charge): string {
-  return session === undefined ? key : sessionPrefix(session) + key;
+function keyOf({ session, key }: CounterName): string {
+  return session === undefined ? key : `${session.length}:${session}${key}`;
 }
 
-function sessionPrefix(session: string): string {
-  return `${session.length}:${session}`;
+function nameOf(key: string): CounterName {
+  const length = Number.parseInt(key, 10);
+  if (Number.isNaN(length)) return { session: undefined, key };
+  const start = key.indexOf(':') + 1;
+  return { session: key.slice(start, start + length), key: key.slice(start + length) };
 }

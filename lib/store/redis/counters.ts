@@ -1,4 +1,4 @@
-import type { Charge, Counters, Tally, Usage } from '../contract.js';
+import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { nameOf, wholeTtl } from './encoding.js';
 import { inGroups, type Link } from './link.js';
@@ -6,34 +6,11 @@ import type { Shard } from './shards.js';
 
 /** A counter's typical cost in Redis, its key and its part of the indexes included. */
 const BYTES_PER_COUNTER = 400;
-const INDEX = 'counters';
+const COUNTER = 'counter:';
+/** Each counter is listed in one of these, and each may hold `maxCounters`. */
+const INDEXES = ['counters', 'quotas'] as const;
 /** Owners differ in size, so each shard of a Cluster may hold this part of `maxCounters`. */
 const PART_PER_SHARD = 1 / 16;
-const MAX_LISTED = 1000;
-
-/** Remembers when its windows end by Redis's clock, which tells them from later ones. */
-class RedisTally implements Tally {
-  readonly count: number;
-  readonly resetAt: number;
-  readonly ceilingCount: number;
-  readonly ceilingResetAt: number;
-  readonly overCeiling: boolean;
-  readonly #windowEnds: [counter: number, ceiling: number];
-
-  constructor(reply: unknown[], now: number) {
-    const offset = now - Number(reply[0]);
-    this.#windowEnds = [Number(reply[2]), Number(reply[4])];
-    this.count = Number(reply[1]);
-    this.resetAt = this.#windowEnds[0] + offset;
-    this.ceilingCount = Number(reply[3]);
-    this.ceilingResetAt = this.#windowEnds[1] + offset;
-    this.overCeiling = reply.length > 5;
-  }
-
-  get windowEnds(): [counter: number, ceiling: number] {
-    return this.#windowEnds;
-  }
-}
 
 export class RedisCounters implements Counters {
   readonly #maxPerShard: number;
@@ -48,69 +25,114 @@ export class RedisCounters implements Counters {
 
   async charge(charge: Charge, now: number): Promise<Tally> {
     const { link } = this;
-    const { owner, session, key, limit, windowMs, ceiling } = charge;
-    const names = [INDEX, counterName(owner, session, key)];
-    if (ceiling) names.push(counterName(owner, undefined, ceiling.key));
+    const { owner, session, key, cost, limit, windowMs, ceiling, quota } = charge;
+    const topIndex = INDEXES[quota ? 1 : 0];
+    const names = [ceiling ? INDEXES[0] : topIndex, counterName(owner, session, key)];
+    if (ceiling) names.push(topIndex, counterName(owner, undefined, ceiling.key));
     if (session !== undefined) names.push(sessionIndex(owner, session));
     const reply = await link.run<unknown[] | 0>(link.shardOf(owner), 'charge', names, [
+      cost,
       finite(limit),
       wholeTtl(windowMs),
       ceiling !== undefined && finite(ceiling.limit),
       session !== undefined,
       this.#maxPerShard,
     ]);
-    if (Array.isArray(reply)) return new RedisTally(reply, now);
     // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
-    throw link.unavailable(`it holds ${this.#maxPerShard} counters (maxCounters)`);
+    if (!Array.isArray(reply)) {
+      throw link.unavailable(`it holds ${this.#maxPerShard} counters (maxCounters)`);
+    }
+    return {
+      count: Number(reply[0]),
+      refusals: Number(reply[1]),
+      resetAt: now + Number(reply[2]),
+      ceilingCount: Number(reply[3]),
+      ceilingResetAt: now + Number(reply[4]),
+      overCeiling: Number(reply[5]) === 1,
+      windows: [Number(reply[6]), Number(reply[7])],
+    };
   }
 
-  async refund({ owner, session, key, limit, ceiling }: Charge, tally: Tally): Promise<void> {
-    if (tally.overCeiling) return;
-    const { windowEnds } = tally as RedisTally;
+  async refund(charge: Charge, windows: Tally['windows'], amount: number): Promise<void> {
+    const { owner, session, key, ceiling } = charge;
     const names = [counterName(owner, session, key)];
-    if (ceiling && tally.count <= limit) names.push(counterName(owner, undefined, ceiling.key));
+    if (ceiling) names.push(counterName(owner, undefined, ceiling.key));
     const shard = this.link.shardOf(owner);
-    await Promise.all(
-      names.map((name, at) => this.link.run(shard, 'refund', [INDEX, name], [windowEnds[at]])),
+    const refunds = names.map((name, at) =>
+      this.link.run(shard, 'refund', [name, ...INDEXES], [INDEXES.length, windows[at], amount]),
     );
+    await Promise.all(refunds);
   }
 
   async dropSession(owner: string | undefined, session: string): Promise<void> {
-    const { link } = this;
-    const index = sessionIndex(owner, session);
-    const start = owner === undefined ? '' : `counter:${nameOf(owner).slice(0, -1)}`;
-    const dropIn = async (shard: Shard) => {
-      const names = (await this.#list(shard, index, 0)).filter((name) => name.startsWith(start));
-      await inGroups(names, (name) => link.run(shard, 'dropCounter', [INDEX, name, index], [true]));
-    };
-    await Promise.all((owner === undefined ? link.shards : [link.shardOf(owner)]).map(dropIn));
+    const shards = owner === undefined ? this.link.shards : [this.link.shardOf(owner)];
+    await Promise.all(
+      shards.map((shard) => this.#drop(shard, sessionIndex(owner, session), owner)),
+    );
+  }
+
+  async drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
+    const shard = this.link.shardOf(owner);
+    await Promise.all(INDEXES.map((index) => this.#drop(shard, index, owner, matches)));
   }
 
   async usage(): Promise<Usage> {
-    const { link } = this;
-    const counts = link.shards.map((shard) => link.run(shard, 'countCounters', [INDEX]));
-    const entries = (await Promise.all(counts)).reduce<number>((sum, n) => sum + Number(n), 0);
+    const counts = await this.#inEachIndex((shard, index) =>
+      this.link.run(shard, 'countCounters', [index]),
+    );
+    const entries = counts.reduce<number>((sum, count) => sum + Number(count), 0);
     return { entries, bytes: entries * BYTES_PER_COUNTER };
   }
 
   /** Leaves the sessions' indexes to expire: they only name keys to delete. */
   async clear(): Promise<void> {
-    const clearIn = async (shard: Shard) => {
-      for (let names; (names = await this.#list(shard, INDEX, MAX_LISTED)).length > 0;) {
-        await Promise.all(names.map((name) => this.link.run(shard, 'dropCounter', [INDEX, name])));
-      }
-    };
-    await Promise.all(this.link.shards.map(clearIn));
+    await this.#inEachIndex((shard, index) => this.#drop(shard, index));
   }
 
-  /** A limit of 0 lists all. */
-  async #list(shard: Shard, index: string, limit: number): Promise<string[]> {
-    return (await this.link.run<Buffer[]>(shard, 'listCounters', [index], [limit])).map(String);
+  #inEachIndex(job: (shard: Shard, index: string) => Promise<unknown>): Promise<unknown[]> {
+    return Promise.all(
+      this.link.shards.flatMap((shard) => INDEXES.map((index) => job(shard, index))),
+    );
+  }
+
+  /** Deletes the counters that an index lists, of one owner or of all, a page at a time. */
+  async #drop(
+    shard: Shard,
+    index: string,
+    owner?: string,
+    matches?: (counter: CounterName) => boolean,
+  ): Promise<void> {
+    const { link } = this;
+    const start = owner === undefined ? '' : COUNTER + nameOf(owner).slice(0, -1);
+    const indexes = [...new Set([...INDEXES, index])];
+    let cursor = '0';
+    do {
+      const [next, page] = await link.run<[Buffer, Buffer[]]>(
+        shard,
+        'scanCounters',
+        [index],
+        [cursor, start],
+      );
+      const names = page.map(String).filter((name) => matches?.(parseName(name)) ?? true);
+      await inGroups(names, (name) =>
+        link.run(shard, 'dropCounter', [name, ...indexes], [indexes.length]),
+      );
+      cursor = String(next);
+    } while (cursor !== '0');
   }
 }
 
 function counterName(owner: string, session: string | undefined, key: string): string {
-  return `counter:${nameOf(owner, session, key)}`;
+  return COUNTER + nameOf(owner, session, key);
+}
+
+function parseName(name: string): CounterName {
+  const [, session, key] = JSON.parse(name.slice(COUNTER.length)) as [
+    string,
+    string | null,
+    string,
+  ];
+  return { session: session ?? undefined, key };
 }
 
 /** Owners with no principal share one index for each session, so that it is found without them. */

@@ -1,17 +1,17 @@
 /**
- * A counter is a string: the end of its window in 13 digits, then its count. Only its first charge
- * in a window touches the indexes. Each operation's first key is the index of all counters.
+ * A counter is a string of four numbers: the end of its window, the stamp that opened it, what has
+ * been spent, and how many calls it has refused. Only its first charge in a window touches the
+ * indexes, which score counters by the ends of their windows.
  */
 export const COUNTERS = `
-local function windowOf(key)
-  local stored = call('GET', key)
-  local resetAt = stored and tonumber(stored:sub(1, 13))
-  if not stored or resetAt <= now then return 0 end
-  return tonumber(stored:sub(14)), resetAt
+local function windowOf(key, windowMs)
+  local resetAt, id, count, refusals = (key and call('GET', key) or ''):match('^(%d+) (%d+) (%d+) (%d+)')
+  if not resetAt or tonumber(resetAt) <= now then return now + windowMs, 0, 0, 0 end
+  return tonumber(resetAt), tonumber(id), tonumber(count), tonumber(refusals)
 end
 
-local function setCount(key, count, resetAt)
-  call('SET', key, format('%013d%d', resetAt, count), 'KEEPTTL')
+local function setWindow(key, resetAt, id, count, refusals)
+  call('SET', key, format('%d %d %d %d', resetAt, id, count, refusals), 'PXAT', whole(resetAt))
 end
 
 local function enter(index, key, resetAt)
@@ -19,64 +19,78 @@ local function enter(index, key, resetAt)
   keepUntil(index, resetAt)
 end
 
-local function openWindow(index, key, resetAt)
-  call('SET', key, format('%013d1', resetAt), 'PXAT', whole(resetAt))
-  enter(index, key, resetAt)
-end
-
-local counterRoom
-local function takeRoom(index, needed, maxCounters)
-  if not counterRoom then
+local rooms = {}
+local function roomIn(index, maxCounters)
+  if not rooms[index] then
     shrink('ZREMRANGEBYSCORE', index, '-inf', whole(now))
-    counterRoom = maxCounters - call('ZCARD', index)
+    rooms[index] = maxCounters - call('ZCARD', index)
   end
-  if needed > counterRoom then return false end
-  counterRoom = counterRoom - needed
-  return true
+  return rooms[index]
 end
 
--- Further keys: the counter, then its ceiling and its session's index, if it has them.
-function ops.charge(k, _, limit, windowMs, ceilingLimit, inSession, maxCounters)
-  local index, counter, ceiling = KEYS[k], KEYS[k + 1], ceilingLimit and KEYS[k + 2]
-  local count, resetAt = windowOf(counter)
-  local total, ceilingResetAt = 0, nil
-  if ceiling then total, ceilingResetAt = windowOf(ceiling) end
-  count, resetAt, ceilingResetAt = count + 1, resetAt or now + windowMs, ceilingResetAt or now + windowMs
-  if ceiling and total >= ceilingLimit then
-    return { now, count, resetAt, total, ceilingResetAt, 1 }
-  end
-
-  local chargesCeiling = ceiling and count <= limit
-  local needed = (count == 1 and 1 or 0) + (chargesCeiling and total == 0 and 1 or 0)
-  if needed > 0 and not takeRoom(index, needed, maxCounters) then return 0 end
-  if count > 1 then setCount(counter, count, resetAt) else openWindow(index, counter, resetAt) end
-  if count == 1 and inSession then
-    local members = KEYS[k + (ceiling and 3 or 2)]
-    shrink('ZREMRANGEBYSCORE', members, '-inf', whole(now))
-    enter(members, counter, resetAt)
-  end
-  if chargesCeiling then
-    total = total + 1
-    if total > 1 then setCount(ceiling, total, ceilingResetAt)
-    else openWindow(index, ceiling, ceilingResetAt) end
-  end
-  return { now, count, resetAt, total, ceilingResetAt }
+local function openWindow(index, key, resetAt)
+  rooms[index] = rooms[index] - 1
+  enter(index, key, resetAt)
+  return stamp
 end
 
-function ops.dropCounter(k, _, inSession)
-  call('DEL', KEYS[k + 1])
-  shrink('ZREM', KEYS[k], nameOf(KEYS[k + 1]))
-  if inSession then shrink('ZREM', KEYS[k + 2], nameOf(KEYS[k + 1])) end
-  counterRoom = nil
+-- Keys: the counter's index and the counter, the same two of its ceiling if it has one, and its
+-- session's index if it has one. Gives 0 if there is no room.
+function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCounters)
+  local index, counter = KEYS[k], KEYS[k + 1]
+  local ceilingIndex, ceiling = ceilingLimit and KEYS[k + 2], ceilingLimit and KEYS[k + 3]
+  local resetAt, id, count, refusals = windowOf(counter, windowMs)
+  local ceilingResetAt, ceilingId, total = windowOf(ceiling, windowMs)
+  local overCeiling = ceiling and total + cost > ceilingLimit
+
+  if not overCeiling and count + cost > limit then
+    if id > 0 then setWindow(counter, resetAt, id, count, refusals + 1) end
+  elseif not overCeiling and cost > 0 then
+    local opensCeiling = ceiling and ceilingId == 0
+    local needed = opensCeiling and ceilingIndex == index and 2 or 1
+    if id == 0 and roomIn(index, maxCounters) < needed then return 0 end
+    if opensCeiling and roomIn(ceilingIndex, maxCounters) < 1 then return 0 end
+
+    if id == 0 and inSession then
+      local members = KEYS[k + (ceiling and 4 or 2)]
+      shrink('ZREMRANGEBYSCORE', members, '-inf', whole(now))
+      enter(members, counter, resetAt)
+    end
+    if id == 0 then id = openWindow(index, counter, resetAt) end
+    setWindow(counter, resetAt, id, count + cost, refusals)
+    if opensCeiling then ceilingId = openWindow(ceilingIndex, ceiling, ceilingResetAt) end
+    if ceiling then
+      total = total + cost
+      setWindow(ceiling, ceilingResetAt, ceilingId, total, 0)
+    end
+  end
+  return { count + cost, refusals, resetAt - now, total, ceilingResetAt - now, overCeiling and 1 or 0, id, ceilingId }
 end
 
-function ops.refund(k, _, chargedResetAt)
-  local count, resetAt = windowOf(KEYS[k + 1])
-  if resetAt ~= chargedResetAt then return end
-  if count > 1 then setCount(KEYS[k + 1], count - 1, resetAt) else ops.dropCounter(k) end
+-- Keys: the counter, and each index that may list it.
+function ops.dropCounter(k, _, indexCount)
+  call('DEL', KEYS[k])
+  for at = k + 1, k + indexCount do
+    shrink('ZREM', KEYS[at], nameOf(KEYS[k]))
+    rooms[KEYS[at]] = nil
+  end
 end
 
-function ops.listCounters(k, _, limit) return call('ZRANGE', KEYS[k], 0, limit - 1) end
+function ops.refund(k, _, indexCount, chargedId, amount)
+  local resetAt, id, count, refusals = windowOf(KEYS[k], 0)
+  if id ~= tonumber(chargedId) then return end
+  if count > amount then setWindow(KEYS[k], resetAt, id, count - amount, refusals)
+  else ops.dropCounter(k, nil, indexCount) end
+end
+
+-- Gives the next cursor, and the names on this page that start with the text.
+function ops.scanCounters(k, _, cursor, start)
+  local page, names = call('ZSCAN', KEYS[k], cursor, 'COUNT', 1000), {}
+  for at = 1, #page[2], 2 do
+    if page[2][at]:sub(1, #start) == start then names[#names + 1] = page[2][at] end
+  end
+  return { page[1], names }
+end
 
 function ops.countCounters(k) return call('ZCOUNT', KEYS[k], whole(now + 1), 'inf') end
 `;

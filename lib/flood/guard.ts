@@ -1,0 +1,126 @@
+import type { Request } from 'express';
+import { addressOf, isUntrustedProxy, UNKNOWN_ADDRESS } from '../registry/address.js';
+import type { FloodDecision, ToolUse } from '../registry/budget.js';
+import type { Caller, CallerLike } from '../registry/caller.js';
+import { idOf } from '../registry/identity.js';
+import { type Count, type FloodUsage, Meter, type Metered, type Reading } from './meter.js';
+import type { FloodSettings } from './options.js';
+import { Repeats } from './repeats.js';
+import { checkedCost, fixedTerms, type Terms, termsOf } from './terms.js';
+
+/** Applies a guard's options to each way in: a request, a router's tool call, or a plain caller. */
+export class Guard {
+  readonly meter: Meter;
+  readonly #fixed: Terms | undefined;
+  readonly #repeats: Repeats | undefined;
+
+  constructor(readonly settings: FloodSettings) {
+    this.meter = new Meter(settings);
+    this.#fixed = fixedTerms(settings);
+    this.#repeats = settings.repeatLimit ? new Repeats(settings) : undefined;
+  }
+
+  /** `counted` is the request's count at another guard of the same name, which is not made again. */
+  async chargeRequest(req: Request, counted: Count | undefined): Promise<Reading | undefined> {
+    const { core, skip, key: keyOf } = this.settings;
+    if (skip && (await skip(req))) return undefined;
+    const key = keyOf && idOf(await keyOf(req));
+    if (!this.#fixed || this.#repeats) {
+      const use = { tool: undefined, input: this.#repeats && contentOf(req), key };
+      return this.#charge(core.callers.callerOf(req), req, use, counted);
+    }
+
+    // Nothing needs the whole caller here. `req.ip` is slow, and a principal's budget ignores it.
+    const { principal, tenant, session, agent } = core.callers.identityOf(req);
+    const address = principal === undefined ? addressOf(req) : UNKNOWN_ADDRESS;
+    const call = {
+      caller: { principal, tenant, session, agent, address },
+      req,
+      terms: this.#fixed,
+      key,
+    };
+    this.#warnOfProxy(call);
+    return this.meter.judge(call, counted ?? (await this.meter.count(call)));
+  }
+
+  async chargeToolUse(
+    caller: Caller,
+    req: Request | undefined,
+    use: ToolUse,
+  ): Promise<Reading | undefined> {
+    const { skip } = this.settings;
+    if (req && skip && (await skip(req))) return undefined;
+    const key = (await this.#keyOf(req)) ?? use.key;
+    return this.#charge(caller, req, { tool: use.tool, input: [use.tool, use.input], key });
+  }
+
+  async record(source: CallerLike, given: { cost?: number } | undefined): Promise<FloodDecision> {
+    // A cost that is present but undefined is a usage figure that never came.
+    const cost = typeof given === 'object' && 'cost' in given ? checkedCost(given.cost) : undefined;
+    const call = await this.#callOf(source, cost);
+    return this.meter.judge(call, await this.meter.count(call)).decision;
+  }
+
+  async peek(source: CallerLike): Promise<FloodUsage> {
+    const call = await this.#callOf(source, 0);
+    return this.meter.peek({ ...call, key: await this.#keyOf(call.req) });
+  }
+
+  async reset(source: CallerLike): Promise<void> {
+    const caller = this.settings.core.callers.callerOf(source);
+    const key = await this.#keyOf(requestIn(source));
+    await Promise.all([this.meter.reset(caller, key), this.#repeats?.clear(caller, key)]);
+  }
+
+  async #charge(
+    caller: Caller,
+    req: Request | undefined,
+    { tool, input, key }: ToolUse,
+    counted?: Count,
+  ) {
+    const { meter, settings } = this;
+    const terms = this.#fixed ?? (await termsOf(settings, { caller, req, tool }));
+    const call = { caller, req, terms, key };
+    this.#warnOfProxy(call);
+    if (counted) return meter.judge(call, counted);
+
+    const repeats = this.#repeats ? await this.#repeats.count(caller, key, input) : 1;
+    if (repeats <= (settings.repeatLimit ?? 1)) return meter.judge(call, await meter.count(call));
+    return meter.judge(call, await meter.count(call, 0, false), repeats);
+  }
+
+  async #callOf(source: CallerLike, cost: number | undefined): Promise<Metered> {
+    const caller = this.settings.core.callers.callerOf(source);
+    const req = requestIn(source);
+    const fixed = this.#fixed && (cost === undefined ? this.#fixed : { ...this.#fixed, cost });
+    const terms = fixed ?? (await termsOf(this.settings, { caller, req, tool: undefined }, cost));
+    return { caller, req, terms, key: undefined };
+  }
+
+  async #keyOf(req: Request | undefined): Promise<string | undefined> {
+    return req && idOf(await this.settings.key?.(req));
+  }
+
+  #warnOfProxy({ caller, req }: Metered): void {
+    if (!req || caller.principal !== undefined || !isUntrustedProxy(caller.address, req)) return;
+    this.settings.core.warnings.warn(
+      'untrusted_proxy',
+      'A proxy forwards requests that have no principal, so all its clients share one budget. ' +
+        "Set Express's 'trust proxy' to the number of proxies in front of the app.",
+      req,
+    );
+  }
+}
+
+function requestIn(source: CallerLike): Request | undefined {
+  return 'headers' in source ? (source as Request) : undefined;
+}
+
+/** What makes two requests the same. Undefined where `req.body` is not all that was sent. */
+function contentOf(req: Request): unknown {
+  const { headers, method, originalUrl } = req;
+  const sent = 'transfer-encoding' in headers || Number(headers['content-length']) > 0;
+  if (!sent) return [method, originalUrl, req.body];
+  const parsed = req.readableEnded && req.body !== undefined && !req.is('multipart');
+  return parsed ? [method, originalUrl, req.body] : undefined;
+}

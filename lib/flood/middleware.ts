@@ -1,0 +1,128 @@
+import type { NextFunction, Request, Response } from 'express';
+import { LRUCache } from 'lru-cache';
+import { sendProblem, setRefusalHeaders } from '../http/respond.js';
+import { Refusal } from '../refusal.js';
+import { type FloodDecision, stoppedRequests } from '../registry/budget.js';
+import { idOf } from '../registry/identity.js';
+import type { Guard } from './guard.js';
+import { RateLimitFields } from './headers.js';
+import { Decision, type Reading } from './meter.js';
+import { neverFits } from './words.js';
+
+const MAX_ROUTER_PATHS = 10_000;
+/** The OpenAI and Anthropic SDKs sleep for the whole of a Retry-After, unless told not to retry. */
+const MAX_RETRY_WAIT_MS = 60_000;
+
+/** A request's way through one guard. */
+interface Pass {
+  guard: Guard;
+  reading: Reading;
+  fields: RateLimitFields;
+}
+
+const passes = Symbol('floodGuard');
+type Marked = Request & { [passes]?: Pass[] };
+
+/** A guard as Express middleware, beside whatever other guards the same request meets. */
+export class Middleware {
+  readonly #alone: RateLimitFields;
+  readonly #beside: RateLimitFields;
+  /** Where a request has gone on from here to a router that holds this guard. */
+  #routerPaths: LRUCache<string, true> | undefined;
+
+  constructor(private readonly guard: Guard) {
+    this.#alone = new RateLimitFields(guard.settings, '');
+    this.#beside = new RateLimitFields(guard.settings, `${guard.settings.name}-`);
+  }
+
+  async serve(req: Marked, res: Response, next: NextFunction): Promise<unknown> {
+    const { guard } = this;
+    const twin = req[passes]?.findLast((pass) => this.#sharesBudget(pass));
+    if (twin?.guard === guard || isPreflight(req) || this.#routerPaths?.get(pathOf(req)))
+      return next();
+    const reading = await guard.chargeRequest(req, twin?.reading.count);
+    if (!reading) return next();
+    // Both guards have judged one charge, which only the first may settle.
+    if (twin) reading.payment.spent = undefined;
+
+    const earlier = req[passes] ?? [];
+    const fields = earlier.length === 0 ? this.#alone : this.#beside;
+    const all = (req[passes] = [...earlier, { guard, reading, fields }]);
+    req.flood = earlier.length === 0 ? reading.decision : jointDecision(all);
+    if (!res.headersSent) fields.write(res, reading);
+    return reading.refusal === undefined ? next() : this.#refuse(req, res, next, reading, earlier);
+  }
+
+  /** In front of a router, the guard cannot know the subagent or the token's user. */
+  async standBack(req: Marked): Promise<void> {
+    const own = req[passes]?.filter((pass) => this.#sharesBudget(pass));
+    if (!own?.length) return;
+    (this.#routerPaths ??= new LRUCache({ max: MAX_ROUTER_PATHS })).set(pathOf(req), true);
+    await Promise.all(own.map(({ reading }) => reading.decision.settle(0)));
+  }
+
+  async #refuse(
+    req: Request,
+    res: Response,
+    next: NextFunction,
+    reading: Reading,
+    earlier: Pass[],
+  ) {
+    const { onBlocked } = this.guard.settings;
+    // A refused request spends nothing, at the guards that it has passed either.
+    await adjustAll(earlier, -1);
+    if (res.headersSent) return undefined;
+    for (const pass of earlier) pass.fields.rewrite(res, pass.reading, reading);
+
+    const refusal = refusalOf(reading);
+    stoppedRequests.add(req);
+    if (!onBlocked) return sendProblem(res, refusal);
+    setRefusalHeaders(res, refusal);
+    return onBlocked(req, res, (error?: unknown) => {
+      if (!error) {
+        stoppedRequests.delete(req);
+        void adjustAll(earlier, 1);
+      }
+      next(error);
+    });
+  }
+
+  #sharesBudget({ guard: { settings } }: Pass): boolean {
+    return settings.id === this.guard.settings.id && settings.core === this.guard.settings.core;
+  }
+}
+
+function adjustAll(all: Pass[], sign: 1 | -1): Promise<unknown> {
+  const adjust = async ({ guard, reading: { payment } }: Pass) =>
+    payment.spent && guard.meter.adjust(payment.spent, sign * payment.spent.charge.cost);
+  return Promise.all(all.map(adjust));
+}
+
+/** The last guard's figures, unless it would hide an earlier one's soft cap from the handler. */
+function jointDecision(all: Pass[]): FloodDecision {
+  const decisions = all.map(({ reading }) => reading.decision);
+  const shown = decisions.findLast(({ softCapped, blocked }) => softCapped || blocked);
+  // A real cost in tokens is not for a guard that counts calls.
+  const weighing = all.filter(({ guard }) => guard.settings.cost !== undefined);
+  const settled = weighing.length > 0 ? weighing : all;
+  return new Decision(shown ?? decisions.at(-1)!, async (cost) => {
+    await Promise.all(settled.map(({ reading }) => reading.decision.settle(cost)));
+  });
+}
+
+function refusalOf(reading: Reading): Refusal {
+  const { retryAfterMs } = reading.decision;
+  const futile = retryAfterMs === 0 || retryAfterMs > MAX_RETRY_WAIT_MS || neverFits(reading);
+  return new Refusal(reading.code!, reading.refusal!, {
+    retryAfterMs: retryAfterMs || undefined,
+    headers: futile ? { 'X-Should-Retry': 'false' } : undefined,
+  });
+}
+
+function pathOf({ method, originalUrl }: Request): string {
+  return idOf(`${method} ${originalUrl.split('?', 1)[0]}`)!;
+}
+
+function isPreflight(req: Request): boolean {
+  return req.method === 'OPTIONS' && req.headers['access-control-request-method'] !== undefined;
+}

@@ -1,0 +1,81 @@
+import type { Amount, FloodCall, FloodSettings } from './options.js';
+
+/** A guard's options, as they stand for one call. No limit is `Infinity`. */
+export interface Terms {
+  cost: number;
+  blockAfter: number;
+  softCapAfter: number;
+  /** Undefined where there is only one level. */
+  principalLimit: number | undefined;
+}
+
+/** The stretch of time that a new counter covers. */
+export interface Period {
+  /** Tells one calendar period's counters from the next's. Empty for a window of `windowMs`. */
+  label: string;
+  lengthMs: number;
+  remainingMs: number;
+}
+
+const AMOUNTS = ['cost', 'blockAfter', 'softCapAfter', 'principalLimit'] as const;
+type Given = { [Name in (typeof AMOUNTS)[number]]?: unknown };
+
+/** The terms of every call, or undefined if a function has a say in them. */
+export function fixedTerms(settings: FloodSettings): Terms | undefined {
+  const varies = AMOUNTS.some((name) => typeof settings[name] === 'function');
+  return varies ? undefined : completed(settings, settings);
+}
+
+/** A `cost` that is given here stands in for the option, which is then not asked. */
+export async function termsOf(
+  settings: FloodSettings,
+  call: FloodCall,
+  cost?: number,
+): Promise<Terms> {
+  const amounts = { ...settings, cost: cost ?? settings.cost };
+  const given: Given = {};
+  const workOut = async (name: keyof Given, amount: Amount<unknown>) => {
+    given[name] = typeof amount === 'function' ? checked(name, await amount(call)) : amount;
+  };
+  await Promise.all(AMOUNTS.map((name) => workOut(name, amounts[name])));
+  return completed(settings, given);
+}
+
+function completed({ per }: FloodSettings, given: Given): Terms {
+  const {
+    cost = 1,
+    blockAfter,
+    softCapAfter = Math.floor(blockAfter / 2),
+    principalLimit = 10 * blockAfter,
+  } = given as Omit<Terms, 'principalLimit'> & { principalLimit?: number | false };
+  const ceiling = per === 'principal' || principalLimit === false ? undefined : principalLimit;
+  return { cost, blockAfter, softCapAfter, principalLimit: ceiling };
+}
+
+export function checkedCost(cost: unknown): number {
+  return checked('cost', cost) as number;
+}
+
+/** A mistake here must fail the call. Taken for 0 or for no limit, it would make the call free. */
+function checked(name: keyof Given, value: unknown): unknown {
+  const unlimited =
+    name !== 'cost' && (value === Infinity || (name === 'principalLimit' && value === false));
+  if (unlimited || (Number.isSafeInteger(value) && (value as number) >= 0)) return value;
+  const got = typeof value === 'number' ? value : `a value of type ${typeof value}`;
+  const error = new TypeError(
+    `floodGuard: "${name}" must be a whole number, 0 or more, and is ${got}.`,
+  );
+  throw Object.assign(error, { code: 'invalid_amount' });
+}
+
+export function periodOf({ window }: FloodSettings, now: number): Period {
+  if (typeof window === 'number') return { label: '', lengthMs: window, remainingMs: window };
+  const today = new Date(now);
+  const [year, month, day] = [today.getUTCFullYear(), today.getUTCMonth(), today.getUTCDate()];
+  const [start, end] =
+    window === 'day'
+      ? [Date.UTC(year, month, day), Date.UTC(year, month, day + 1)]
+      : [Date.UTC(year, month), Date.UTC(year, month + 1)];
+  const label = window === 'day' ? `${year}-${month + 1}-${day}` : `${year}-${month + 1}`;
+  return { label, lengthMs: end - start, remainingMs: end - now };
+}
