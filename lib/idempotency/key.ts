@@ -48,6 +48,10 @@ export async function admitWrite(settings: IdempotencySettings, write: KeyedWrit
   // A hash reveals none of these, and keeps no URL alive.
   const id = hash('sha256', JSON.stringify(parts), 'base64url');
   const work = { owner, session, tenant, budgetOwner: budgetOwnerOf(caller), id, request };
+  const { store, idempotencyRecords: records } = settings.core;
+  const adopting = store.upgrade?.adoptWrite({ session, target, key }, { records, owner, key: id });
+  if (adopting && !(await adopting))
+    return { work, admission: { outcome: 'unavailable' } as const };
   return { work, admission: await settings.claims.admit(work, settings, req?.res) };
 }
 

@@ -85,7 +85,13 @@ export class SessionRecords {
     if (!resurrects) return SESSION_NOT_FOUND;
     try {
       const share = await this.#shareOf(id, visit.tag);
-      const when = { field: 'mount', is: visit.mount };
+      const { mount } = visit;
+      const adopting = core.store.upgrade?.adoptMcpSession(
+        { id, mount },
+        { records: share, owner, key: id },
+      );
+      if (adopting && !(await adopting)) return storeUnavailable();
+      const when = { field: 'mount', is: mount };
       const written = await share.write(owner, id, { when, ttlMs }, core.now());
       if (written.outcome !== 'written') return SESSION_NOT_FOUND;
       return new SessionRecord(this, share, owner, id, written.fields as SessionFields);

@@ -5,6 +5,7 @@ import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
 import { Bus } from './bus.js';
 import { driverFor, isRedisClient, type RedisClient } from './client.js';
 import { RedisCounters } from './counters.js';
+import { withFormat1 } from './format-1/index.js';
 import { Items } from './items.js';
 import { Link } from './link.js';
 import { RedisLogs } from './logs.js';
@@ -48,7 +49,7 @@ export function redisStore(options: RedisStoreOptions): Store {
   const items = new Items(link);
   const logs = new RedisLogs(link, bus, items, sizes.maxLogBytes);
 
-  return {
+  const store: Store = {
     shared: true,
     counters,
     logs,
@@ -70,4 +71,5 @@ export function redisStore(options: RedisStoreOptions): Store {
       link.close();
     },
   };
+  return withFormat1(store, link, prefix);
 }

@@ -1,4 +1,4 @@
-import { afterEach, beforeEach, describe, expect, test } from '@jest/globals';
+import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
 import { describeRedis, startCluster, startRedis, useRedis } from '../../../support/redis.js';
 import { serveOn, USERS } from './app.js';
 import { restore } from './dump.js';
@@ -14,17 +14,19 @@ describe.each([
   ['version-1-cluster', startCluster],
 ])('the fixture %s', (name, start) => {
   describeRedis('opens whole', () => {
+    // Ahead of useRedis, which closes the app's client after each test.
+    afterEach(() => app.close());
     const redis = useRedis(start);
     const fixture = require(`./fixtures/${name}.json`);
     const sessions = fixture.mcpSessions;
     let app, ann, nobody;
 
     beforeEach(async () => {
+      jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
       await restore(await redis.client('ioredis'), fixture);
       app = await serveOn(await redis.client(), 'this release');
       [ann, nobody] = [app.as(USERS.ann), app.as(USERS.nobody)];
     });
-    afterEach(() => app.close());
 
     test('each kind of caller gets its replay, again and again', async () => {
       for (const user of [...Object.values(USERS), ...Object.values(USERS)]) {

@@ -1,0 +1,166 @@
+import type { Fields } from '../../contract.js';
+import { isPrincipalOwner } from '../../owner.js';
+import { nameOf } from '../encoding.js';
+import type { Link } from '../link.js';
+import { script } from '../lua/script.js';
+import { hashOf } from '../shards.js';
+
+const CLUSTER_SHARDS = 16;
+const PAGE = 500;
+/** Marks a record that format 2 now answers for. Release 0.1.0 passes over such a field. */
+const ADOPTED = 'adopted';
+
+const COMMAND = script(`return { call(ARGV[2], KEYS[1], unpack(ARGV, 3)) }`);
+const READ = script(`
+if call('HEXISTS', KEYS[1], '${ADOPTED}') == 1 then return { 0, {} } end
+return { call('PTTL', KEYS[1]), call('HGETALL', KEYS[1]) }`);
+const MARK = script(`
+if call('EXISTS', KEYS[1]) == 1 then call('HSET', KEYS[1], '${ADOPTED}', '1') end`);
+const TAKE = script(`return { call('PTTL', KEYS[1]), tonumber(call('GETDEL', KEYS[1])) or 0 }`);
+
+export interface FormerRecord {
+  fields: Fields;
+  ttlMs: number;
+  /** From now on it is not found again. It stays in Redis, for an instance that still runs 0.1.0. */
+  retire(): Promise<unknown>;
+}
+
+/** Reads and deletes the keys of stored format 1, which `docs/redis.md` describes. */
+export class FormerKeys {
+  readonly #roots: string[];
+
+  constructor(
+    private readonly link: Link,
+    prefix: string,
+  ) {
+    const length = link.shards.length === 1 ? 1 : CLUSTER_SHARDS;
+    this.#roots = Array.from({ length }, (_, shard) => `${prefix}v1:{${shard}}:`);
+  }
+
+  /** Both of these keys expire with the last of what they list. */
+  async anyLeft(): Promise<boolean> {
+    const lists = this.#roots.flatMap((root) => [`${root}shares`, `${root}counters`]);
+    const found = await Promise.all(lists.map((key) => this.#command('EXISTS', key)));
+    return found.some((exists) => Number(exists) === 1);
+  }
+
+  sharesOf(owner: string): Promise<string[]> {
+    return this.#strings('SMEMBERS', `${this.#rootOf(owner)}shares`);
+  }
+
+  async record(share: string, owner: string, key: string): Promise<FormerRecord | undefined> {
+    const name = `${this.#rootOf(owner)}${share}:record:${nameOf(owner, key)}`;
+    const [ttlMs, hash] = await this.link.evaluate<[number, Buffer[]]>(READ, [name]);
+    if (hash.length === 0) return undefined;
+    return {
+      fields: fieldsOf(hash),
+      ttlMs: Number(ttlMs),
+      retire: () => this.link.evaluate(MARK, [name]),
+    };
+  }
+
+  /** Deletes the counter, so that of all the instances that ask, one gets its count. */
+  async takeCounter(owner: string, session: string | undefined, key: string) {
+    const name = `${this.#rootOf(owner)}counter:${nameOf(owner, session, key)}`;
+    const [ttlMs, count] = await this.link.evaluate<[number, number]>(TAKE, [name]);
+    return { ttlMs: Number(ttlMs), count: Number(count) };
+  }
+
+  /** The owners and keys of a share's records, of one owner or of all, a page at a time. */
+  async *list(share: string, owner: string | undefined): AsyncGenerator<[string, string][]> {
+    const indexes =
+      owner === undefined
+        ? this.#roots.map((root) => `${root}${share}:expiries`)
+        : [`${this.#rootOf(owner)}${share}:owner:${nameOf(owner)}`];
+    for (const index of indexes) {
+      for await (const ids of this.#members(index))
+        yield ids.map((id) => JSON.parse(id) as [string, string]);
+    }
+  }
+
+  async dropRecords(owner: string, session: string): Promise<void> {
+    const root = this.#rootOf(owner);
+    for (const share of await this.sharesOf(owner)) {
+      await this.#dropListed(
+        `${root}${share}:session:${nameOf(owner, session)}`,
+        `${root}${share}:record:`,
+      );
+    }
+  }
+
+  /** Owners with no principal had one list for each session. No owner means any of those. */
+  async dropCounters(owner: string | undefined, session: string): Promise<void> {
+    const list = nameOf(
+      owner !== undefined && isPrincipalOwner(owner) ? owner : undefined,
+      session,
+    );
+    const start = owner === undefined ? '' : nameOf(owner).slice(0, -1);
+    const roots = owner === undefined ? this.#roots : [this.#rootOf(owner)];
+    await Promise.all(
+      roots.map((root) => this.#dropListed(`${root}counters:${list}`, `${root}counter:`, start)),
+    );
+  }
+
+  /** The other lists are left to expire: they only name keys. */
+  async clear(): Promise<void> {
+    for (const root of this.#roots) {
+      for (const share of await this.#strings('SMEMBERS', `${root}shares`)) {
+        await this.#dropListed(`${root}${share}:expiries`, `${root}${share}:record:`);
+      }
+      await this.#dropListed(`${root}counters`, `${root}counter:`);
+      await Promise.all(['shares', 'counters'].map((list) => this.#command('UNLINK', root + list)));
+    }
+  }
+
+  /** An owner's counters. Only the list of all counters names them. */
+  async *counters(owner: string): AsyncGenerator<[session: string | undefined, key: string]> {
+    for await (const ids of this.#members(`${this.#rootOf(owner)}counters`)) {
+      for (const id of ids) {
+        const [found, session, key] = JSON.parse(id) as [string, string | null, string];
+        if (found === owner) yield [session ?? undefined, key];
+      }
+    }
+  }
+
+  async #dropListed(index: string, keyPrefix: string, start = ''): Promise<void> {
+    for await (const ids of this.#members(index)) {
+      const own = ids.filter((id) => id.startsWith(start));
+      await Promise.all(own.map((id) => this.#command('UNLINK', keyPrefix + id)));
+    }
+  }
+
+  async *#members(index: string): AsyncGenerator<string[]> {
+    for (let from = 0; ; from += PAGE) {
+      const page = await this.#strings('ZRANGE', index, String(from), String(from + PAGE - 1));
+      yield page;
+      if (page.length < PAGE) return;
+    }
+  }
+
+  #rootOf(owner: string): string {
+    return this.#roots[hashOf(owner) % this.#roots.length]!;
+  }
+
+  async #strings(command: string, key: string, ...args: string[]): Promise<string[]> {
+    return ((await this.#command(command, key, ...args)) as Buffer[]).map(String);
+  }
+
+  async #command(command: string, key: string, ...args: string[]): Promise<unknown> {
+    return (await this.link.evaluate<unknown[]>(COMMAND, [key], [command, ...args]))[0];
+  }
+}
+
+/** Names are JSON text, and values are JSON or `b` and bytes. Any other name was the store's own. */
+function fieldsOf(hash: Buffer[]): Fields {
+  const fields: [string, Fields[string]][] = [];
+  for (let at = 0; at < hash.length; at += 2) {
+    const [name, value] = [hash[at]!.toString(), hash[at + 1]!];
+    if (!name.startsWith('"')) continue;
+    const isBytes = value.toString('latin1', 0, 1) === 'b';
+    fields.push([
+      JSON.parse(name) as string,
+      isBytes ? value.subarray(1) : (JSON.parse(value.toString()) as string | number),
+    ]);
+  }
+  return Object.fromEntries(fields);
+}

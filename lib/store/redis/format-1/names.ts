@@ -1,0 +1,55 @@
+import { hash } from 'node:crypto';
+import type { IncomingMessage } from 'node:http';
+
+// How release 0.1.0 named things. None of this may follow today's rules as those change.
+
+const CREDENTIAL =
+  /(?:^|[-_])(?:auth(?:orization|entication)?|(?:api|access|functions|secret|subscription)[-_]?key|(?:access|api|auth|id|private|session)[-_]?token|jwt(?:[-_]assertion)?|user(?:name|[-_]?id)?|email)$/;
+const DOUBTFUL =
+  /(?:^|[-_])(?:auth|token|secret|password|credentials?|jwt|oidc|principal|(?:app|client|private)[-_]?key)(?:$|[-_])/;
+const LOOKALIKE = /[cx]srf|forgery|verification|captcha|waf|idempoten|^(?:sec|proxy)-/;
+
+type Fields = { [name: string]: Fields | undefined };
+
+/** The request's owner in format 1, or undefined if that was its principal, as it is today. */
+export function formerOwnerOf(req: IncomingMessage): string | undefined {
+  const { user, auth, sessionID } = req as unknown as Fields;
+  const { sub, payload, extra } = auth ?? {};
+  const principals = [user?.id, user?._id, user?.sub, sub, payload?.sub, extra?.sub, extra?.userId];
+  if (principals.some((id) => id !== undefined && id !== null)) return undefined;
+
+  const { headers } = req;
+  const names = Object.keys(headers).filter(
+    (name) =>
+      (CREDENTIAL.test(name) || DOUBTFUL.test(name)) && !LOOKALIKE.test(name) && headers[name],
+  );
+  const lines = names.map((name) => {
+    const value = String(headers[name]);
+    return `${name}: ${name === 'authorization' ? value.replace(/^bearer[ \t]+(?=.)/i, '') : value}`;
+  });
+  if (headers.cookie && !names.some((name) => CREDENTIAL.test(name))) {
+    const id: unknown = sessionID;
+    const carried = typeof id === 'string' && headers.cookie.includes(encodeURIComponent(id));
+    lines.push(carried ? `session: ${id}` : `cookie: ${headers.cookie}`);
+  }
+  if (lines.length === 0) return 'anonymous';
+  return `credentials:${hash('sha256', lines.sort().join('\n'), 'base64url')}`;
+}
+
+/** The key of a keyed write's record. It took in no tenant, and no cookies beside a header. */
+export function formerWriteKey(
+  owner: string,
+  session: string | undefined,
+  target: string,
+  key: string,
+): string {
+  return hash('sha256', JSON.stringify([owner, session, target, key]), 'base64url');
+}
+
+/** Guards were numbered in the order of their making, for each name. The default name was `flood`. */
+export function formerGuardId({ name, named }: { name: string; named: boolean }): string {
+  return named ? `${name}-1` : name;
+}
+
+/** Routers were numbered in the order of their making, and each had a share. */
+export const MCP_SHARE = /^mcp-\d+$/;
