@@ -4,6 +4,7 @@ import { callback, parseOptions, timerMs } from './options.js';
 import { UNKNOWN_ADDRESS } from './registry/address.js';
 import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './registry/caller.js';
 import { Core, type Snapshot } from './registry/core.js';
+import { ANONYMOUS } from './registry/credentials.js';
 import type { DecisionListener } from './registry/decisions.js';
 import { cores, type Registry, setDefaultRegistry } from './registry/registry.js';
 import type { Store } from './store/contract.js';
@@ -59,6 +60,7 @@ export function createRegistry(options?: RegistryOptions): Registry {
     callerOf,
     mark: async (caller, gateName) => harnessSessions.mark(callerOf(caller), gateName),
     endSession: async (caller) => endSession(core, callerOf(caller)),
+    forget: async (caller) => forget(core, callerOf(caller)),
     on(event, listener) {
       listenersOf(core, event).add(listener);
       return registry;
@@ -99,9 +101,16 @@ async function endSession(core: Core, caller: Caller): Promise<void> {
   }
   const budget = budgetOwnerOf(caller);
   await Promise.all([
-    core.endSession({ owner, session, tenant }),
+    core.drop({ owner, session, tenant }),
     core.counters.dropSession(budget === UNKNOWN_ADDRESS ? undefined : budget, session),
   ]);
+}
+
+function forget(core: Core, { owner, tenant }: Caller): Promise<void> {
+  // A user id that turned out undefined must not wipe every anonymous caller's data.
+  if (owner === ANONYMOUS)
+    throw new TypeError('registry.forget needs a user, as in { principal }.');
+  return core.drop({ owner, tenant });
 }
 
 async function takeSnapshot(core: Core): Promise<Snapshot> {

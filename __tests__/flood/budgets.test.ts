@@ -8,7 +8,9 @@ import { testLogin, testRegistry } from '../support/registry.js';
 const ann = { principal: 'ann' };
 const DAY_MS = 86_400_000;
 
-describe('on the memory store', () => budgetsOn(async () => memoryStore()));
+describe('on the memory store', () => {
+  budgetsOn(async () => memoryStore());
+});
 describeRedis('on Redis', () => {
   const redis = useRedis();
   budgetsOn(() => redis.store());
@@ -167,7 +169,7 @@ function budgetsOn(openStore) {
     const statuses = await Promise.all(
       [1, 2, 3, 4].map(async () => (await call({ q: 1, page: 1 })).status),
     );
-    expect(statuses.sort()).toEqual([200, 200, 429, 429]);
+    expect(statuses.sort((a, b) => a - b)).toEqual([200, 200, 429, 429]);
   });
 }
 

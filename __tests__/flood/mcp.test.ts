@@ -38,7 +38,7 @@ describe.each([
     await client.connect(
       new StreamableHTTPClientTransport(new URL(`${url}/mcp`), { requestInit: { headers } }),
     );
-    const call = async (name, input = {}, _meta = undefined) =>
+    const call = async (name, input = {}, _meta?) =>
       (await client.callTool({ name, arguments: input, _meta })).content[0].text;
     const used = async () => (await flood.peek({ principal: 'ann' })).used;
     return { url, call, used, close: () => client.close() };

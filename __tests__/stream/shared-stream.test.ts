@@ -31,7 +31,7 @@ test('maxViewers holds over all the objects', async () => {
   const statuses = (await Promise.all([watch('a'), watch('a')])).map(
     ({ response }) => response.status,
   );
-  expect(statuses.sort()).toEqual([200, 503]);
+  expect(statuses.sort((a, b) => a - b)).toEqual([200, 503]);
 });
 
 test('it expires after an idle day, and a viewer that comes back is told of the gap', async () => {

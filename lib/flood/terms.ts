@@ -20,6 +20,11 @@ export interface Period {
 const AMOUNTS = ['cost', 'blockAfter', 'softCapAfter', 'principalLimit'] as const;
 type Given = { [Name in (typeof AMOUNTS)[number]]?: unknown };
 
+type Checked = Partial<Omit<Terms, 'principalLimit'>> & {
+  blockAfter: number;
+  principalLimit?: number | false;
+};
+
 /** The terms of every call, or undefined if a function has a say in them. */
 export function fixedTerms(settings: FloodSettings): Terms | undefined {
   const varies = AMOUNTS.some((name) => typeof settings[name] === 'function');
@@ -47,7 +52,7 @@ function completed({ per }: FloodSettings, given: Given): Terms {
     blockAfter,
     softCapAfter = Math.floor(blockAfter / 2),
     principalLimit = 10 * blockAfter,
-  } = given as Omit<Terms, 'principalLimit'> & { principalLimit?: number | false };
+  } = given as Checked;
   const ceiling = per === 'principal' || principalLimit === false ? undefined : principalLimit;
   return { cost, blockAfter, softCapAfter, principalLimit: ceiling };
 }

@@ -19,19 +19,29 @@ export interface Snapshot {
   logs: Usage;
 }
 
-/** One of the app's sessions. With no tenant, it is that session in every tenant. */
-export interface SessionName {
+/** All that an owner has. With no tenant, it is what the owner has in every tenant. */
+export interface OwnerName {
   owner: string;
-  session: string;
   tenant?: string | undefined;
 }
+
+/** One of the app's sessions. */
+export interface SessionName extends OwnerName {
+  session: string;
+}
+
+/** What `endSession` or `forget` drops. */
+export type Dropped = OwnerName & { session?: string | undefined };
 
 /** How the registry reaches the state that a part keeps in this process. */
 export interface Part {
   /** For the two routers: whether this one checks bearer tokens itself. */
   verifiesTokens?: boolean;
-  /** Called on every instance, after the session's records have left the store. */
+  /** Called on the instance that was asked, while the records are still in the store. */
+  beforeDrop?(dropped: Dropped): Awaitable<void>;
+  /** These two are called on every instance, after the records have left the store. */
   endSession?(ended: SessionName): Awaitable<void>;
+  forget?(forgotten: OwnerName): Awaitable<void>;
   /** Adds the part's own figures. */
   report?(snapshot: Snapshot): Awaitable<void>;
   reset?(): Awaitable<void>;
@@ -107,13 +117,14 @@ export class Core {
     await Promise.all([...this.#parts].map(async (part) => visit(part)));
   }
 
-  /** Ends the session in the parts of this instance, even with the store down, and of all others. */
-  async endSession(ended: SessionName): Promise<void> {
+  /** Drops it from the store, and from the parts here, even with the store down, and elsewhere. */
+  async drop(dropped: Dropped): Promise<void> {
     try {
-      await this.store.dropSession(ended.owner, ended.session, ended.tenant);
-      await this.store.publish(ENDED_CHANNEL, JSON.stringify([this.instanceId, ended]));
+      await this.eachPart((part) => part.beforeDrop?.(dropped));
+      await this.store.dropSession(dropped.owner, dropped.session, dropped.tenant);
+      await this.store.publish(ENDED_CHANNEL, JSON.stringify([this.instanceId, dropped]));
     } finally {
-      await this.eachPart((part) => part.endSession?.(ended));
+      await this.#tellParts(dropped);
     }
   }
 
@@ -141,11 +152,19 @@ export class Core {
     }
   }
 
+  #tellParts({ owner, session, tenant }: Dropped): Promise<void> {
+    return this.eachPart((part) =>
+      session === undefined
+        ? part.forget?.({ owner, tenant })
+        : part.endSession?.({ owner, session, tenant }),
+    );
+  }
+
   #hearOtherInstances(): Subscription {
     return this.store.subscribe(ENDED_CHANNEL, (message) => {
-      const [sender, ended] = JSON.parse(message) as [string, SessionName];
+      const [sender, dropped] = JSON.parse(message) as [string, Dropped];
       if (sender === this.instanceId) return;
-      this.eachPart((part) => part.endSession?.(ended)).catch((error: unknown) =>
+      this.#tellParts(dropped).catch((error: unknown) =>
         this.warnings.fault('end_session_failed', 'A session could not be ended here', error),
       );
     });

@@ -10,6 +10,8 @@ export interface Registry {
   mark(caller: CallerLike, gateName: string): Promise<void>;
   /** Drops a session's keys, gates, agent counters and MCP sessions; never the caller's budget. */
   endSession(caller: CallerLike): Promise<void>;
+  /** Drops all that belongs to the caller's owner, on every instance, but for its budgets. */
+  forget(caller: CallerLike): Promise<void>;
   /** Hears each replay, soft cap, refusal, allow, deny, eviction and rebuild. */
   on(event: 'decision', listener: DecisionListener): Registry;
   off(event: 'decision', listener: DecisionListener): Registry;

@@ -17,10 +17,10 @@ export interface Store {
   /** Opens a share. The first call for a name sets its limits. */
   records(name: string, limits: ShareLimits): Records;
   /**
-   * Deletes the owner's records and logs of that session, in every share. Given a tenant, it spares
-   * those that were stored under another.
+   * Deletes the owner's records and logs of that session in every share, or with no session all of
+   * them. Given a tenant, it spares those that were stored under another.
    */
-  dropSession(owner: string, session: string, tenant?: string): Promise<void>;
+  dropSession(owner: string, session: string | undefined, tenant?: string): Promise<void>;
   /**
    * Delivers at most once, in order, to the channel's current subscribers, the sender's own
    * included. An instance with no subscriber to the channel is sent nothing.

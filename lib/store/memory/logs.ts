@@ -92,11 +92,11 @@ export class MemoryLogs implements Logs {
     return { entries: this.#logs.size, bytes };
   }
 
-  dropSession(owner: string, session: string, tenant: string | undefined): void {
+  dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     const weighed = Array.from(this.#budget.holdingOf(owner) ?? [], ({ log }) => log);
     for (const log of [...weighed, ...this.#trimmed]) {
-      if (log.owner !== owner) continue;
-      if (log.terms.session === session && reaches(tenant, log.terms.tenant)) this.#drop(log);
+      if (log.owner !== owner || (session !== undefined && log.terms.session !== session)) continue;
+      if (reaches(tenant, log.terms.tenant)) this.#drop(log);
     }
   }
 

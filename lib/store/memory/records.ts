@@ -101,9 +101,12 @@ export class MemoryRecords implements Records {
     return { entries: this.#share.size, bytes };
   }
 
-  dropSession(owner: string, session: string, tenant: string | undefined): void {
-    const members = this.#groups.get(groupOf(owner, session)!);
-    for (const record of members?.values() ?? []) {
+  dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
+    const members =
+      session === undefined
+        ? this.#share.holdingOf(owner)
+        : this.#groups.get(groupOf(owner, session)!)?.values();
+    for (const record of members ?? []) {
       if (reaches(tenant, record.tenant)) this.#share.remove(record);
     }
   }

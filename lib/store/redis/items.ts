@@ -76,8 +76,14 @@ export class Items {
     this.remove(share, id, { session, onlyIfGone: true }).catch(() => {});
   }
 
-  async dropSession(owner: string, session: string, tenant: string | undefined): Promise<void> {
-    const members = await this.#membersOf(owner, session);
+  async dropSession(
+    owner: string,
+    session: string | undefined,
+    tenant: string | undefined,
+  ): Promise<void> {
+    const members = await (session === undefined
+      ? this.#allOf(owner)
+      : this.#membersOf(owner, session));
     await inGroups(members, ({ share, id }) => this.remove(share, id, { session, tenant }));
   }
 
@@ -94,15 +100,28 @@ export class Items {
   }
 
   async clear(): Promise<void> {
-    // The ledgers name what there is, so other instances are given time to report to them.
-    await Promise.all([this.settle(), sleep(4 * SETTLE_MS)]);
-    const shares = await this.link.run<Buffer[]>(this.link.shards[0]!, 'listShares', ['shares']);
-    for (const share of shares.map(String)) {
+    for (const share of await this.#settledShares()) {
       const ledger = this.ledgerOf(share);
       for (let ids; (ids = await ledger.strikeSome()).length > 0;) {
         await Promise.all(ids.map((id) => this.remove(share, id)));
       }
     }
+  }
+
+  /** The ledgers name what there is, so other instances are given time to report to them. */
+  async #settledShares(): Promise<string[]> {
+    await Promise.all([this.settle(), sleep(4 * SETTLE_MS)]);
+    const shares = await this.link.run<Buffer[]>(this.link.shards[0]!, 'listShares', ['shares']);
+    return shares.map(String);
+  }
+
+  async #allOf(owner: string): Promise<{ share: string; id: string }[]> {
+    const items = [];
+    for (const share of await this.#settledShares()) {
+      for await (const ids of this.ledgerOf(share).ids(owner))
+        items.push(...ids.map((id) => ({ share, id })));
+    }
+    return items;
   }
 
   /** A session that this fails to trim is trimmed after its next write. */

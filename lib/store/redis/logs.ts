@@ -82,7 +82,7 @@ export class RedisLogs implements Logs {
   }
 
   /** Drops what this process holds. The caller removes the same logs from Redis. */
-  dropSession(owner: string, session: string, tenant: string | undefined): void {
+  dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     this.#copies.dropSession(owner, session, tenant);
     this.#shared.dropSession(owner, session, tenant);
   }

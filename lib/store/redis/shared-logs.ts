@@ -81,9 +81,9 @@ export class SharedLogs {
     for (const { resolve } of queue.flushes.splice(0)) resolve();
   }
 
-  dropSession(owner: string, session: string, tenant: string | undefined): void {
+  dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     for (const { name, terms } of this.#queues.values()) {
-      const matches = name.owner === owner && terms.session === session;
+      const matches = name.owner === owner && (session === undefined || terms.session === session);
       if (matches && reaches(tenant, terms.tenant)) this.discard(name.id);
     }
   }

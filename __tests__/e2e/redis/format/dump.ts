@@ -11,7 +11,7 @@ const WRITE = { string: 'SET', hash: 'HSET', set: 'SADD', list: 'RPUSH', zset: '
 export async function dump(client) {
   const names = await Promise.all(nodesOf(client).map((node) => node.keys('*')));
   const keys = [];
-  for (const key of names.flat().sort()) {
+  for (const key of names.flat().map(String).sort()) {
     const type = await client.type(key);
     const [command, ...rest] = READ[type];
     const script = 'return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))';

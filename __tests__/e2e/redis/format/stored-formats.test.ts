@@ -76,7 +76,7 @@ describe.each([
 
     test('calls that race for an old counter are each counted once', async () => {
       const responses = await Promise.all([1, 2, 3, 4].map(() => ann.search('agent')));
-      expect(responses.map(({ body }) => body.count).sort()).toEqual([3, 4, 5, 6]);
+      expect(responses.map(({ body }) => body.count).sort((a, b) => a - b)).toEqual([3, 4, 5, 6]);
     });
 
     test('open gates and marks hold', async () => {
@@ -158,6 +158,15 @@ describe.each([
       expect((await user.search('agent')).body.count).toBe(1);
       expect((await user.hook('check', EDIT)).allow).toBe(false);
       expect((await user.call(sessions[name], 'whoami')).status).toBe(404);
+    });
+
+    test("forget finds all of a user's data, and leaves the budgets and other users", async () => {
+      await app.registry.forget({ principal: 'ann' });
+      expect(await ann.prompt('key', HELLO)).toMatchObject(NEW);
+      expect((await ann.hook('check', EDIT)).allow).toBe(false);
+      expect((await ann.call(sessions.unbuilt, 'whoami')).status).toBe(404);
+      expect((await ann.search('agent')).body.count).toBe(3);
+      expect(await app.as(USERS.bob).prompt('key', HELLO)).toMatchObject(OLD);
     });
 
     test('reset empties it', async () => {

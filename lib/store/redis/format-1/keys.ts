@@ -78,13 +78,12 @@ export class FormerKeys {
     }
   }
 
-  async dropRecords(owner: string, session: string): Promise<void> {
+  async dropRecords(owner: string, session: string | undefined): Promise<void> {
     const root = this.#rootOf(owner);
+    const list =
+      session === undefined ? `owner:${nameOf(owner)}` : `session:${nameOf(owner, session)}`;
     for (const share of await this.sharesOf(owner)) {
-      await this.#dropListed(
-        `${root}${share}:session:${nameOf(owner, session)}`,
-        `${root}${share}:record:`,
-      );
+      await this.#dropListed(`${root}${share}:${list}`, `${root}${share}:record:`);
     }
   }
 

@@ -143,7 +143,7 @@ export class Migration implements Upgrade {
     }
   }
 
-  async dropSession(owner: string, session: string): Promise<void> {
+  async dropSession(owner: string, session: string | undefined): Promise<void> {
     await Promise.all(this.#ownersOf(owner).map((each) => this.keys.dropRecords(each, session)));
   }
 
