@@ -32,6 +32,17 @@ export const REFUSAL_STATUSES = {
   idempotency_body_consumed: 500,
   idempotency_store_full: 503,
 
+  // turnGuard
+  turn_session_missing: 400,
+  turn_query_invalid: 400,
+  turn_in_progress: 409,
+  turn_stopped: 409,
+  turn_not_resumable: 409,
+  turn_queue_full: 429,
+  too_many_turns: 429,
+  too_many_readers: 429,
+  turn_store_full: 503,
+
   // harnessGuard
   malformed_event: 400,
   session_id_required: 400,
@@ -64,6 +75,11 @@ export const EVENT_CODES = [
   'soft_capped',
   'idempotency_replayed',
   'idempotency_followed',
+  'turn_joined',
+  'turn_resumed',
+  'turn_queued',
+  'turn_interrupted',
+  'turn_abandoned',
   'allowed',
   'gate_shut',
   'rule',
@@ -97,6 +113,7 @@ export const WARNING_CODES = [
   'idempotency_key_hidden',
   'anonymous_idempotency_key',
   'remember_failed',
+  'turn_end_failed',
   'hook_body_already_parsed',
   'hook_timeout_too_short',
   'unknown_tool',

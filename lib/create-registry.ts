@@ -117,6 +117,7 @@ async function takeSnapshot(core: Core): Promise<Snapshot> {
   const now = core.now();
   const snapshot: Snapshot = {
     idempotency: await core.idempotencyRecords.usage(now),
+    turns: { entries: 0, bytes: 0, running: 0 },
     flood: await core.counters.usage(now),
     harness: { ...(await core.part(Sessions).usage()), sessions: [] },
     mcp: { entries: 0, bytes: 0, live: 0 },

@@ -12,6 +12,8 @@ const ENDED_CHANNEL = 'session-ended';
 
 export interface Snapshot {
   idempotency: Usage;
+  /** `running` are the turns that run on this instance. */
+  turns: Usage & { running: number };
   flood: Usage;
   /** `entries` are the sessions that can be served or rebuilt; `live` ones hold a server. */
   mcp: Usage & { live: number };

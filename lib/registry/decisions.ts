@@ -9,8 +9,18 @@ import { type LogLevel, logOf, type Warnings } from './warnings.js';
 const MCP_SESSION_PREFIX_LENGTH = 8;
 
 export interface DecisionDetails {
-  part: 'idempotency' | 'flood' | 'harness' | 'mcp';
-  action: 'replay' | 'soft-cap' | 'refuse' | 'allow' | 'deny' | 'ask' | 'evict' | 'rebuild';
+  part: 'idempotency' | 'turns' | 'flood' | 'harness' | 'mcp';
+  action:
+    | 'replay'
+    | 'soft-cap'
+    | 'refuse'
+    | 'allow'
+    | 'deny'
+    | 'ask'
+    | 'evict'
+    | 'rebuild'
+    | 'queue'
+    | 'stop';
   /** Why, as a stable code from a fixed set: safe to use as a metric's label. */
   code: DecisionCode;
   /** The part only reported this, and let the call through. */
@@ -22,6 +32,8 @@ export interface DecisionDetails {
   limit?: number | undefined;
   cost?: number | undefined;
   resetAt?: number | undefined;
+  /** The id of the turn that was joined, resumed, queued or stopped. */
+  turn?: string | undefined;
   harness?: string | undefined;
   tool?: string | undefined;
   gate?: string | undefined;
@@ -47,6 +59,8 @@ const LEVELS: Record<DecisionDetails['action'], LogLevel> = {
   ask: 'info',
   evict: 'info',
   rebuild: 'info',
+  queue: 'info',
+  stop: 'info',
   refuse: 'warn',
   deny: 'warn',
 };

@@ -5,6 +5,8 @@ import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
 export interface StoreSizes {
   /** Room for `idempotencyKey`'s stored responses. Default: 128 MiB. */
   maxIdempotencyBytes?: number;
+  /** Room for `turnGuard`'s turns, and their answers of up to 64 KiB. Default: 64 MiB. */
+  maxTurnBytes?: number;
   /** Room for all streams: streamed answers, shared `eventStream`s and MCP's. Default: 128 MiB. */
   maxLogBytes?: number;
   /** How many counters all flood guards keep between them. Default: 100,000. */
@@ -15,6 +17,7 @@ export interface StoreSizes {
 
 export const sizeOptions = {
   maxIdempotencyBytes: positiveInteger.optional(),
+  maxTurnBytes: positiveInteger.optional(),
   maxLogBytes: positiveInteger.default(128 * 2 ** 20),
   maxCounters: positiveInteger.min(2).default(DEFAULT_MAX_COUNTERS),
   maxHarnessSessions: positiveInteger.optional(),
@@ -22,11 +25,12 @@ export const sizeOptions = {
 
 /** Opens each share once, at the size that the user chose for it or else at its part's own. */
 export function shareOpener<Share>(
-  { maxIdempotencyBytes, maxHarnessSessions }: StoreSizes,
+  { maxIdempotencyBytes, maxTurnBytes, maxHarnessSessions }: StoreSizes,
   create: (name: string, limits: ShareLimits) => Share,
 ) {
   const chosen = new Map<string, ShareLimits>();
   if (maxIdempotencyBytes) chosen.set('idempotency', { maxBytes: maxIdempotencyBytes });
+  if (maxTurnBytes) chosen.set('turns', { maxBytes: maxTurnBytes });
   if (maxHarnessSessions) chosen.set('harness', { maxEntries: maxHarnessSessions });
 
   const shares = new Map<string, Share>();
