@@ -72,6 +72,8 @@ export const REFUSAL_STATUSES = {
 
 /** The decisions that are not told by an HTTP status. */
 export const EVENT_CODES = [
+  'store_lost',
+  'store_regained',
   'soft_capped',
   'idempotency_replayed',
   'idempotency_followed',

@@ -81,6 +81,10 @@ export class Core {
     this.callers = new Callers(identify, this.warnings, store);
     this.counters = new FallbackCounters(store);
     this.decisions = new Decisions(now, this.warnings);
+    store.watchOutages?.((state) => {
+      const action = state === 'lost' ? 'lose' : 'regain';
+      this.decisions.report({ part: 'store', action, code: `store_${state}` }, {});
+    });
     this.announcedCalls = new AnnouncedCalls(store, now);
     this.idempotencyRecords = store.records('idempotency', { maxBytes: MAX_IDEMPOTENCY_BYTES });
   }

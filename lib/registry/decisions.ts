@@ -9,7 +9,7 @@ import { type LogLevel, logOf, type Warnings } from './warnings.js';
 const MCP_SESSION_PREFIX_LENGTH = 8;
 
 export interface DecisionDetails {
-  part: 'idempotency' | 'turns' | 'flood' | 'harness' | 'mcp';
+  part: 'idempotency' | 'turns' | 'flood' | 'harness' | 'mcp' | 'store';
   action:
     | 'replay'
     | 'soft-cap'
@@ -20,7 +20,9 @@ export interface DecisionDetails {
     | 'evict'
     | 'rebuild'
     | 'queue'
-    | 'stop';
+    | 'stop'
+    | 'lose'
+    | 'regain';
   /** Why, as a stable code from a fixed set: safe to use as a metric's label. */
   code: DecisionCode;
   /** The part only reported this, and let the call through. */
@@ -61,6 +63,8 @@ const LEVELS: Record<DecisionDetails['action'], LogLevel> = {
   rebuild: 'info',
   queue: 'info',
   stop: 'info',
+  regain: 'info',
+  lose: 'error',
   refuse: 'warn',
   deny: 'warn',
 };

@@ -33,6 +33,8 @@ export interface Store {
   subscribe(channel: string, listener: (message: string) => void): Subscription;
   clear(): Promise<void>;
   close(): Promise<void>;
+  /** Calls back when a remote store is lost, and when it answers again. */
+  watchOutages?(listener: (state: 'lost' | 'regained') => void): void;
   /** Undefined once the store holds nothing in an earlier format. */
   readonly upgrade?: Upgrade | undefined;
 }
@@ -65,7 +67,10 @@ export interface Subscription {
   cancel(): void;
 }
 
-export type ShareLimits = ({ maxEntries: number } | { maxBytes: number }) & {
+/** Given both limits, a share counts a small record as `maxBytes / maxEntries`. */
+export type ShareLimits = (
+  { maxEntries: number; maxBytes?: number } | { maxEntries?: number; maxBytes: number }
+) & {
   /** Records with no principal always give way first, and never displace a principal's. */
   principalsFirst?: boolean;
 };

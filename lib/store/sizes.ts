@@ -41,3 +41,11 @@ export function shareOpener<Share>(
   };
   return { shares, open };
 }
+
+/** One limit, and a record's weight against it, that together keep a share within both of its own. */
+export function scaleOf({ maxEntries, maxBytes }: ShareLimits) {
+  if (maxBytes === undefined) return { limit: maxEntries!, weigh: () => 1 };
+  if (maxEntries === undefined) return { limit: maxBytes, weigh: (bytes: number) => bytes };
+  const least = Math.max(1, Math.floor(maxBytes / maxEntries));
+  return { limit: least * maxEntries, weigh: (bytes: number) => Math.max(bytes, least) };
+}

@@ -10,5 +10,5 @@ export function buildApp({ name, registry }) {
       for (const line of req.body.lines) streamOf(req).send('line', `${name} ${line}`);
       res.json({});
     })
-    .post('/events/:id/end', (req, res) => res.json(streamOf(req).end('end')));
+    .post('/events/:id/end', (req, res) => res.json({ ended: streamOf(req).end('end') }));
 }

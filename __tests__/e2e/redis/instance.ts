@@ -11,7 +11,10 @@ const report = (event, detail) =>
   process.connected && process.send({ event, instance: name, detail });
 
 void connect(library, { port }).then(({ client, disconnect }) => {
-  const registry = createRegistry({ store: redisStore({ client, prefix, timeoutMs }) });
+  const store = redisStore({ client, prefix, timeoutMs });
+  // The fleet's health check looks for this connection.
+  store.subscribe('health', () => {});
+  const registry = createRegistry({ store });
   const app = buildApp({ name, registry, report, released });
   app.post('/health', (_req, res) =>
     registry.snapshot().then(

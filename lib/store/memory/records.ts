@@ -9,6 +9,7 @@ import type {
   Written,
 } from '../contract.js';
 import { reaches } from '../owner.js';
+import { scaleOf } from '../sizes.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
 
@@ -41,9 +42,10 @@ export class MemoryRecords implements Records {
   readonly #groups = new Map<string, Map<string, StoredRecord>>();
 
   constructor(limits: ShareLimits) {
-    this.#weigh = 'maxBytes' in limits ? bytesOf : () => 1;
+    const { limit, weigh } = scaleOf(limits);
+    this.#weigh = (key, fields) => weigh(bytesOf(key, fields));
     this.#share = new Share({
-      limit: 'maxBytes' in limits ? limits.maxBytes : limits.maxEntries,
+      limit,
       principalsFirst: limits.principalsFirst,
       onRemove: (record) => this.#ungroup(record),
     });

@@ -1,5 +1,6 @@
 import type { ShareLimits, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
+import { scaleOf } from '../sizes.js';
 import { inGroups, type Link } from './link.js';
 
 /** How long a change waits, so that many reach the ledger together. */
@@ -164,13 +165,13 @@ export class Ledger {
   }
 
   #weightOf({ bytes }: Entry): number {
-    return 'maxBytes' in this.limits! ? bytes : 1;
+    return scaleOf(this.limits!).weigh(bytes);
   }
 
   #limit(): number | undefined {
     const { limits } = this;
     if (!limits) return undefined;
-    return Math.min('maxBytes' in limits ? limits.maxBytes : limits.maxEntries, 2 ** 46);
+    return Math.min(scaleOf(limits).limit, 2 ** 46);
   }
 
   /** All ledgers are in the first shard, beside the index of shares. */

@@ -129,7 +129,7 @@ export class RedisRecords implements Records {
   /** How long the record may be, and what a pinned one that it replaces frees beyond its length. */
   #roomFor(owner: string, overhead: number): [room: number, credit: number] {
     const room = this.#ledger.roomFor(owner);
-    if ('maxBytes' in this.limits) return [room - overhead, overhead];
+    if (this.limits.maxBytes !== undefined) return [room - overhead, overhead];
     return [room >= 1 ? ANY_LENGTH : -1, ANY_LENGTH];
   }
 }
