@@ -62,6 +62,7 @@ export const REFUSAL_STATUSES = {
   listen_too_large: 413,
   too_many_allocations: 429,
   too_many_calls: 429,
+  too_many_messages: 429,
   server_failed: 500,
   session_limit_reached: 503,
   identity_limit_reached: 503,
