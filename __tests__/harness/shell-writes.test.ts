@@ -94,7 +94,7 @@ test.each([
   'git status; git add -A; git commit -m "rm a"; git fetch; git merge-base a b; git reset HEAD~',
   'git checkout -b next; git switch -c next; git stash list; git clean -nd',
   'git restore --staged a; git rm --cached a; git apply --check a',
-  'mkdir -p src; npm install; yarn rm a; npm run format; rm --help',
+  'mkdir -p src; npm install; yarn rm a; npm run format; rm --help; rsync -a dist/ host:/srv',
   `python3 -c "print(open('a').read()); sys.stdout.write('w')"`,
   `node -e "process.stdout.write(fs.readFileSync('a'))"`,
   'echo > /tmp/a; cp a /var/tmp/; rm -rf /private/tmp/b "$TMPDIR/c"; ls > "${TMPDIR:-/tmp}/d"',
@@ -126,6 +126,15 @@ test('a line whose paths are past the limit is denied, however short it is', asy
   const agent = (await guardedApp({ gates: [SECRETS] })).as('claude');
   const { denial } = await agent.shell(`cd ${'a'.repeat(900)}; rm ${'b '.repeat(1000)} .env`);
   expect(denial).toContain("The call's paths are longer than");
+});
+
+test.each([
+  ['paths are longer', `cp ${'a '.repeat(60_000)}${'b'.repeat(100_000)}`],
+  ['paths are longer', `git -C ${'./'.repeat(50_000)} rm ${'a '.repeat(60_000)}`],
+  ['more than 10000 commands', 'ls;'.repeat(10_001)],
+])('a line that would grow without bound is denied: %s', async (...[reason, line]) => {
+  const agent = (await guardedApp({ gates: [SECRETS] })).as('claude');
+  expect((await agent.shell(line)).denial).toContain(reason);
 });
 
 describe.each(HARNESSES)('in %s', (harness) => {

@@ -89,6 +89,17 @@ test('a run opens nothing after an earlier cd, or in the folder that its input n
 });
 
 test.each([
+  [true, false],
+  [false, true],
+])('with its start seen (%s), a folder above may still be the project: %s', async (seen, opens) => {
+  const { agent, as } = await setUp();
+  const below = as('claude', { user: 'ann', cwd: '/home/dev/project/src' });
+  await (seen ? below.send({ hook_event_name: 'SessionStart' }) : below.shell('ls'));
+  await agent.run('npm test');
+  expect(await agent.mayRun('git push')).toBe(opens);
+});
+
+test.each([
   ['set -o pipefail; npm test 2>&1 | tail -20', true],
   ['cd a && set -o pipefail && npm test | tail', true],
   ['set -euo pipefail\nnpm test | tail\necho done', true],

@@ -15,6 +15,7 @@ import {
 import { Project } from './project.js';
 import type { Session } from './sessions.js';
 import { commandsOf, type ShellCommand } from './shell/commands.js';
+import { EXPANSION } from './shell/words.js';
 import type { Change } from './shell/writes.js';
 import { commandIn, folderIn, isTextList, patchIn, type Tool } from './tools.js';
 
@@ -97,7 +98,10 @@ export class Call implements ToolCall {
   readonly commands: string[][] = [];
   readonly paths: string[] = [];
   readonly cwd: string | undefined;
-  readonly matches = (matcher: Matcher) => compiled(matcher).hitsOf(this).length > 0;
+  /** Whether it is a shell line that changes files. */
+  readonly changesFiles: boolean = false;
+  /** The programs of its line. Undefined where there is no line, or a program cannot be read. */
+  readonly #programs: string[] | undefined;
   #controller: AbortController | undefined;
 
   constructor(
@@ -112,19 +116,37 @@ export class Call implements ToolCall {
     this.server = used.server;
     this.kind = used.kind;
     this.cwd = setting.cwd;
+    // The wrappers of a single step are not among the steps.
+    let programs: string[] | undefined =
+      steps[0]!.command && !steps[0]!.command.parent ? [] : undefined;
     for (const { command, change, path } of steps) {
+      if (change) this.changesFiles = true;
+      if (command?.form === 'unparsed' || EXPANSION.test(command?.program ?? ''))
+        programs = undefined;
+      else if (command) programs?.push(command.program);
       if (command?.words.length && (!change || steps.length === 1))
         this.commands.push(command.words);
       if (path !== undefined) this.paths.push(path);
     }
+    this.#programs = programs;
   }
 
   get signal(): AbortSignal {
     return (this.#controller ??= new AbortController()).signal;
   }
 
+  /** A getter, so that a rule may take it out of its argument. */
+  get matches(): ToolCall['matches'] {
+    return (matcher) => compiled(matcher).hitsOf(this).length > 0;
+  }
+
   abort(): void {
     (this.#controller ??= new AbortController()).abort();
+  }
+
+  /** A quick test, which spares most matchers a look at each step. */
+  mayRun(program: string): boolean {
+    return this.#programs?.includes(program) ?? true;
   }
 
   /** An MCP tool that writes a file is of both kinds. */
@@ -151,8 +173,7 @@ function stepsOfLine(input: Payload, { harness, project, grammar }: Setting): St
     project: project.folder,
     ignoresErrexit: dialectNamed(harness)?.ignoresErrexit === true,
   });
-  const changed = commands.flatMap(({ changes }) => changes);
-  if (!pathsFit(changed.map(({ path }) => path))) return PATHS_TOO_LONG;
+  if (commands instanceof Refusal) return commands;
 
   const steps: Step[] = [];
   for (const command of commands) {

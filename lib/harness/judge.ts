@@ -8,14 +8,13 @@ import type { Decision, Objection } from './dialects/dialect.js';
 import type { ToolEvent } from './event.js';
 import { type Effect, effectOn } from './gates/effect.js';
 import { abandon, begin, close, openingOf } from './gates/gate.js';
+import { fieldOf, gateStateOf } from './gates/stored.js';
 import { adviceOn, describe, gateDenial } from './gates/wording.js';
 import type { HarnessSettings } from './options.js';
 import { pairsByTool, runKeyOf } from './outcomes.js';
 import { runRules } from './rules.js';
 import {
-  fieldOf,
   type GateChanges,
-  gateStateOf,
   type Marks,
   NO_MARKS,
   type Session,

@@ -5,15 +5,9 @@ import type { Outcome } from './dialects/dialect.js';
 import type { ToolEvent } from './event.js';
 import { effectOn } from './gates/effect.js';
 import { close, finish, missOf } from './gates/gate.js';
+import { fieldOf, gateStateOf } from './gates/stored.js';
 import type { HarnessSettings } from './options.js';
-import {
-  fieldOf,
-  type GateChanges,
-  gateStateOf,
-  NO_MARKS,
-  type Session,
-  type SessionCaller,
-} from './sessions.js';
+import { type GateChanges, NO_MARKS, type Session, type SessionCaller } from './sessions.js';
 import { commandIn } from './tools.js';
 
 /** Opens the gates whose prerequisite a finished call was, or shuts them if it failed. */

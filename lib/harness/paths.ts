@@ -14,6 +14,8 @@ const PATH_LIST_FIELDS = ['paths', 'include'];
 const PATCH_HEADER = /^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):([^\n]*)/;
 const DIFF_HEADER = /^--- (?:a\/)?([^\t\n]+)(?:\t.*)?\n\+\+\+ (?:b\/)?([^\t\n]+)/gm;
 
+const PLAIN_PATH = /^(?:\/\.?[\w@+-][\w.@+-]*){1,64}$/;
+
 /** No script stacks so many marks on a letter (UAX #15), and sorting them takes quadratic time. */
 const HEAP_OF_MARKS = /(\p{M}{31,})/u;
 
@@ -56,6 +58,9 @@ export function pathsFit(paths: string[], cwd = ''): boolean {
 
 /** Gives forward slashes, and composed accents where macOS may have given them apart. */
 export function resolvePath(path: string, cwd: string | undefined): string {
+  // Most paths need nothing but joining.
+  const joined = path.startsWith('/') ? path : path === '.' ? cwd : `${cwd}/${path}`;
+  if (cwd !== undefined && PLAIN_PATH.test(cwd) && PLAIN_PATH.test(joined!)) return joined!;
   const resolved = resolveAsClient(path, cwd);
   if (!/[^ -~]/.test(resolved)) return resolved;
   const pieces = resolved.split(HEAP_OF_MARKS);

@@ -40,6 +40,10 @@ export class Project {
     const roots = [0];
     for (const folder of this.folder === this.cwd ? [this.cwd] : [this.cwd, this.folder]) {
       if (folder === undefined) continue;
+      if (this.known && path[folder.length] === '/' && path.startsWith(folder)) {
+        roots.push(folder.length + 1);
+        continue;
+      }
       const names = folder.toLowerCase().replace(/\/$/, '').split('/');
       roots.push(...offsetsUnder(names, path).slice(this.known ? names.length - 1 : 0));
     }

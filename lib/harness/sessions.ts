@@ -10,27 +10,16 @@ import {
   type Usage,
 } from '../store/contract.js';
 import type { HookEvent } from './event.js';
-import {
-  type CompiledGate,
-  GATE_NAME,
-  type GateState,
-  type Mark,
-  OPENED_BY_MARK,
-} from './gates/gate.js';
+import { GATE_NAME, type GateState, type Mark, OPENED_BY_MARK } from './gates/gate.js';
+import { gateField, gateStateOf, surplusAgentGates } from './gates/stored.js';
 
 export const SESSION_IDLE_MS = 24 * 3_600_000;
 const MAX_SESSIONS = 50_000;
-const MAX_AGENT_GATES = 256;
-/** Names and states together. An ordinary gate takes about 150 characters. */
-const MAX_AGENT_GATES_LENGTH = 64 * 1024;
 /** Each lost race is another writer's win, so this many writers of one session all get through. */
 const MAX_ATTEMPTS = 128;
 const SESSION_PREFIX = 'session:';
 const TENANT_PREFIX = 'tenant:';
 const SUBAGENT_PREFIX = 'subagent:';
-const GATE_PREFIX = 'gate:';
-/** No gate's name holds a tab. */
-const AGENT_SEPARATOR = '\t';
 
 /** Only a tenant that the app has named counts, since a guess may differ between a user's calls. */
 export type SessionId = Pick<Caller, 'owner' | 'tenant'> & { session: string };
@@ -115,7 +104,7 @@ export class Sessions {
     if (fields.startedAt === undefined) set.startedAt = now;
     if (fields.harness === undefined && event.harness) set.harness = event.harness;
     // A copy, since it may be a slice of a long URL, which it would keep alive.
-    if (fields.cwd === undefined && event.cwd) set.cwd = Buffer.from(event.cwd).toString();
+    if (namesProject(event, fields)) set.cwd = Buffer.from(event.cwd!).toString();
     if (Object.keys(set).length === 0) return fields;
     return (await this.write(caller, { set, add: { revision: 0 } })).fields;
   }
@@ -235,27 +224,6 @@ export class Sessions {
   }
 }
 
-export function fieldOf({ name, scope }: CompiledGate, agent: string | undefined): string {
-  return gateField(name, scope === 'agent' ? (agent ?? '') : undefined);
-}
-
-/** `agent` is given for a gate of one agent, and is empty for the main one. */
-function gateField(gate: string, agent?: string): string {
-  return agent === undefined ? GATE_PREFIX + gate : GATE_PREFIX + gate + AGENT_SEPARATOR + agent;
-}
-
-export function gateStateOf(fields: Fields, field: string): GateState {
-  const json = fields[field];
-  return json === undefined ? {} : (JSON.parse(json as string) as GateState);
-}
-
-/** The agents that have their own state of this gate. */
-export function agentsOf(fields: Fields, gate: string): string[] {
-  const prefix = gateField(gate, '');
-  const names = Object.keys(fields).filter((name) => name.startsWith(prefix));
-  return names.map((name) => name.slice(prefix.length));
-}
-
 function keyOf({ tenant, session }: SessionId): string {
   return tenant === undefined
     ? SESSION_PREFIX + session
@@ -266,35 +234,16 @@ function marksKeyOf(tenant?: string): string {
   return tenant === undefined ? 'marks' : `marks:${tenant}`;
 }
 
+/** A session whose start was missed may first be heard from in a folder that it had moved into. */
+function namesProject({ cwd, phase }: HookEvent, { cwd: known, announced }: Session): boolean {
+  if (cwd === undefined || known === undefined) return cwd !== undefined;
+  const isAbove = known.startsWith(cwd) && /[\\/]/.test(known.charAt(cwd.length));
+  return isAbove && (!announced || phase === 'start');
+}
+
 function traceOf(event: HookEvent, now: number): Fields | undefined {
   if (event.phase === 'start') return { announced: 1, endedAt: 0 };
   if (event.phase === 'end') return { endedAt: now };
   if (event.phase !== 'pre') return undefined;
   return { checkedAt: now, checkedTool: idOf(event.tool.name)!, endedAt: 0 };
-}
-
-/** Agent ids are the client's to invent, so the longest unchanged give way, and are shut. */
-function surplusAgentGates(fields: Fields, changed: Fields): string[] | undefined {
-  const agentGates = (source: Fields) =>
-    Object.keys(source).filter((field) => field.includes(AGENT_SEPARATOR));
-  if (agentGates(changed).length === 0) return undefined;
-
-  const all = { ...fields, ...changed };
-  const lengthOf = (field: string) => field.length + (all[field] as string).length;
-  const gates = agentGates(all);
-  let length = gates.reduce((sum, field) => sum + lengthOf(field), 0);
-  const fits = (count: number) => count <= MAX_AGENT_GATES && length <= MAX_AGENT_GATES_LENGTH;
-  if (fits(gates.length)) return undefined;
-
-  const oldestFirst = gates
-    .filter((field) => !(field in changed))
-    .map((field) => ({ field, at: gateStateOf(fields, field).changedAt ?? 0 }))
-    .sort((a, b) => a.at - b.at);
-  const surplus: string[] = [];
-  for (const { field } of oldestFirst) {
-    if (fits(gates.length - surplus.length)) break;
-    surplus.push(field);
-    length -= lengthOf(field);
-  }
-  return surplus;
 }

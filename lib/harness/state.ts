@@ -3,15 +3,9 @@ import { type Caller, tenantScopeOf } from '../registry/caller.js';
 import type { Snapshot } from '../registry/core.js';
 import type { Usage } from '../store/contract.js';
 import { openingOf } from './gates/gate.js';
+import { agentsOf, fieldOf, gateStateOf } from './gates/stored.js';
 import type { HarnessSettings } from './options.js';
-import {
-  agentsOf,
-  fieldOf,
-  gateStateOf,
-  type Marks,
-  type SessionId,
-  type StoredSession,
-} from './sessions.js';
+import { type Marks, type SessionId, type StoredSession } from './sessions.js';
 
 const MAX_LISTED_SESSIONS = 1000;
 

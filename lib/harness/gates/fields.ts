@@ -69,6 +69,7 @@ export function pathTest(pattern: string, role: Role): StepTest {
     }
     if (matches(path, roots)) return 'yes';
     if (!change || role !== 'restricts') return 'no';
+    if (change.how !== 'remove' && !path.endsWith('*')) return 'no';
     // The shell expands `.env*` to `.env` too, and `db/*` to all of `db`.
     const whole = path.replace(/\/?\*?$/, '');
     if (whole !== path && matches(whole, roots)) return 'yes';

@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { positiveInteger } from '../../options.js';
 import type { Outcome } from '../dialects/dialect.js';
 import { type Matcher, matchersOption } from './matcher.js';
+import { gateField } from './stored.js';
 
 export const GATE_NAME = /^\P{Cc}{1,64}$/u;
 export const OPENED_BY_MARK = 'mark';
@@ -51,10 +52,10 @@ const gateSchema = z.strictObject({
   scope: z.enum(['session', 'agent']).default('session'),
 });
 
-export type CompiledGate = z.output<typeof gateSchema>;
+export type CompiledGate = z.output<typeof gateSchema> & { field: string };
 
 export const gatesOption = z
-  .array(gateSchema)
+  .array(gateSchema.transform((gate) => ({ ...gate, field: gateField(gate.name) })))
   .refine(
     (gates) => new Set(gates.map(({ name }) => name)).size === gates.length,
     'each gate needs a name of its own',

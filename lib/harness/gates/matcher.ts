@@ -4,6 +4,7 @@ import { isPending } from '../../awaitable.js';
 import { optionError } from '../../options.js';
 import type { Call, Step, ToolCall } from '../call.js';
 import { TOOL_KINDS, type ToolKind } from '../dialects/dialect.js';
+import { programOf } from '../shell/words.js';
 import { commandTest, type Fit, pathTest, type Role, type StepTest, toolTest } from './fields.js';
 import { UnsupportedGlob } from './glob.js';
 
@@ -185,13 +186,14 @@ function fromFields(fields: Fields, role: Role): CompiledMatcher {
   const { kind, harness, command, exact = false, path, except = [] } = fields;
   const matchesTool = fields.tool === undefined ? undefined : toolTest(fields.tool);
   const test = command ? commandTest(command, exact, role) : path ? pathTest(path, role) : anyStep;
+  const program = command && programOf(command.trim().split(/\s/, 1)[0]!);
   const seesChanges =
     role === 'exempts' || path !== undefined || (kind === 'write' && role === 'restricts');
 
   function matchesCall(call: Call): boolean {
-    // Whether a shell line writes is told by its steps.
-    const mayWrite = kind === 'write' && call.used.acts === 'shell';
+    const mayWrite = kind === 'write' && call.changesFiles;
     return (
+      (program === undefined || call.mayRun(program)) &&
       (kind === undefined || mayWrite || call.isOfKind(kind)) &&
       (harness === undefined || harness === call.harness) &&
       (matchesTool === undefined || matchesTool(call.used))

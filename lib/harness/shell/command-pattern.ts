@@ -1,7 +1,6 @@
 import type { ShellCommand } from './commands.js';
-import { isOption, looseWords, programOf } from './words.js';
+import { EXPANSION, isOption, looseWords, programOf } from './words.js';
 
-const EXPANSION = /[$`]/;
 const SHORT_OPTIONS = /^-[a-z]+$/i;
 /** With one of these, a command succeeds and does none of its work. */
 const REHEARSAL = /^(?:--help|--version|--dry-run)$/;

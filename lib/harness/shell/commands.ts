@@ -1,7 +1,8 @@
 import type { AndOr, Command, Pipeline, Redirection, Statement, SyntaxNode } from 'unbash';
 import { forEachChild, parse } from 'unbash';
-import { Places } from './places.js';
-import { outputOf, printedBy, textIn } from './redirects.js';
+import { Refusal } from '../../refusal.js';
+import { PastLimit, Places } from './places.js';
+import { outputsOf, printedBy, textIn } from './redirects.js';
 import {
   endsInExit,
   type Failures,
@@ -12,14 +13,21 @@ import {
 } from './status.js';
 import { looseWords, programOf } from './words.js';
 import { unwrap, type Wrapped } from './wrappers.js';
-import { type Change, changesAmong, changesBy } from './writes.js';
+import { type Change, changesBy, writesAmong } from './writes.js';
 
+const MAX_COMMANDS = 10_000;
+const TOO_MANY_COMMANDS = new Refusal(
+  'event_too_large',
+  `The line has more than ${MAX_COMMANDS} commands.`,
+);
 /** Wrappers and substitutions inside one another, each of which reads its text again. */
 const MAX_DEPTH = 8;
 /** The parser may scan the rest of the text again at each of these. */
 const RESCANS = /[$<>]\(|<</g;
 /** Characters scanned for one line, at worst: 40,000 with 100 substitutions among them. */
 const MAX_SCANNED = 4 * 2 ** 20;
+/** Characters of standard input for one line, where many commands may be given the same text. */
+const MAX_GIVEN = 2 ** 20;
 const MAY_SUBSTITUTE = /[`(]|\$\{/;
 /**
  * PowerShell that Bash reads the same way, once its backslashes are doubled: words, lists, pipes,
@@ -41,11 +49,11 @@ export interface ShellCommand {
   /** What it does to files, by its own work and by its redirects. */
   changes: Change[];
   /** The wrapper that runs it. */
-  parent: ShellCommand | undefined;
+  parent?: ShellCommand | undefined;
   /** The command whose output is piped into it. */
-  source: ShellCommand | undefined;
+  source?: ShellCommand | undefined;
   /** The text that the line itself gives it to read. */
-  stdin: string | undefined;
+  stdin?: string | undefined;
 }
 
 /** The shell that a line is given to. */
@@ -58,22 +66,27 @@ export interface Shell {
 }
 
 /** Every command of a shell line, in the order in which they begin. */
-export function commandsOf(line: string, shell: Shell): ShellCommand[] {
+export function commandsOf(line: string, shell: Shell): ShellCommand[] | Refusal {
   const text = line.replaceAll('\r\n', '\n').trim();
   const reader = new LineReader(shell);
   try {
     if (shell.grammar === 'bash') reader.readScript(text, true, 0);
     else reader.readPowerShell(text.replace(POWERSHELL_VARIABLE, ''));
+    if (!reader.complete) reader.addUnparsed(text);
   } catch (error) {
+    if (error instanceof PastLimit) return error.refusal;
     // The parser bounds its own nesting, but not the depth of a long arithmetic chain.
     if ((error as Error).name !== 'RangeError') throw error;
-    reader.complete = false;
+    reader.addUnparsed(text);
   }
 
-  if (!reader.complete) reader.addUnparsed(text);
   const { commands, complete, statusForged } = reader;
   if (!complete || statusForged) for (const command of commands) command.proven = false;
   return commands;
+}
+
+function partsOf({ prefix, name, suffix }: Command) {
+  return name ? [...prefix, name, ...suffix] : [...prefix, ...suffix];
 }
 
 class LineReader {
@@ -86,6 +99,7 @@ class LineReader {
   #failures: Failures;
   #source: ShellCommand | undefined;
   #scanned = 0;
+  #given = 0;
 
   constructor(private readonly shell: Shell) {
     this.#places = new Places(shell.folder, shell.project);
@@ -104,10 +118,11 @@ class LineReader {
   }
 
   addUnparsed(text: string): void {
-    const command = this.#push('', looseWords(text), false);
-    command.form = 'unparsed';
-    this.#places.folder = this.shell.folder;
-    command.changes = this.#place(changesAmong(command.words));
+    const words = looseWords(text);
+    const { folder } = this.shell;
+    const changes = writesAmong(words) ? [{ how: 'within', path: folder ?? '.' } as const] : [];
+    this.commands.push({ program: '', words, form: 'unparsed', proven: false, folder, changes });
+    this.complete = false;
   }
 
   #visit(node: SyntaxNode, proven: boolean, depth: number): void {
@@ -127,7 +142,7 @@ class LineReader {
         return this.#visit(node.body, proven, depth);
       case 'Redirected': {
         for (const redirect of node.redirects) this.#visit(redirect, false, depth);
-        const outputs = this.#outputsOf(node.redirects);
+        const outputs = this.#places.place(outputsOf(node.redirects));
         const count = this.commands.length;
         this.#visit(node.command, proven, depth);
         if (this.commands.length === count) this.#push('', [], false);
@@ -161,7 +176,8 @@ class LineReader {
   }
 
   #visitStatements(statements: readonly Statement[], proven: boolean, depth: number): void {
-    for (const [index, { command, background }] of statements.entries()) {
+    for (let index = 0; index < statements.length; index++) {
+      const { command, background } = statements[index]!;
       const decides = index === statements.length - 1 || stopsOnFailure(command, this.#failures);
       if (background) this.#apart(() => this.#visit(command, false, depth));
       else this.#visit(command, proven && decides, depth);
@@ -199,7 +215,7 @@ class LineReader {
   #visitCommand(node: Command, proven: boolean, depth: number): void {
     const words: string[] = [];
     let redirects: Redirection[] | undefined;
-    for (const part of node.name ? [...node.prefix, node.name, ...node.suffix] : node.prefix) {
+    for (const part of partsOf(node)) {
       this.#visit(part, false, depth);
       if (part.type === 'Word') words.push(part.value);
       else if (part.type !== 'Assignment') (redirects ??= []).push(part);
@@ -211,17 +227,20 @@ class LineReader {
         if (lasts) this.#places.assign(part.name, value);
       }
     }
-    const outputs = redirects && this.#outputsOf(redirects);
+    const outputs = redirects && this.#places.place(outputsOf(redirects));
     this.#add(words, (redirects && textIn(redirects)) ?? printedBy(this.#source), proven, depth);
     if (outputs) this.#addToLast(outputs);
   }
 
-  #add(words: string[], stdin: string | undefined, proven: boolean, depth: number): void {
+  #add(words: string[], input: string | undefined, proven: boolean, depth: number): void {
+    this.#given += input?.length ?? 0;
+    const stdin = this.#given <= MAX_GIVEN ? input : undefined;
+    if (stdin !== input) this.complete = false;
     const program = programOf(words[0] ?? '');
     if (forgesStatus(program, words)) this.statusForged = true;
     const command = this.#push(program, words, proven);
     command.stdin = stdin;
-    command.changes = this.#place(changesBy(program, words, stdin));
+    command.changes = this.#places.place(changesBy(program, words, stdin));
     if (program === 'set') this.#failures = failuresAfter(words, this.#failures);
     this.#places.follow(program, words);
 
@@ -262,22 +281,14 @@ class LineReader {
       source: this.#source,
       stdin: undefined,
     };
-    this.commands.push(command);
+    if (this.commands.push(command) > MAX_COMMANDS) throw new PastLimit(TOO_MANY_COMMANDS);
     return command;
-  }
-
-  #outputsOf(redirects: readonly Redirection[]): Change[] {
-    return this.#place(redirects.flatMap(outputOf));
   }
 
   /** What a group or a wrapper prints is taken for the output of its last command. */
   #addToLast(outputs: Change[]): void {
     const last = this.commands.at(-1)!;
     last.changes = last.changes.concat(outputs);
-  }
-
-  #place(changes: Change[]): Change[] {
-    return changes.length > 0 ? changes.flatMap((each) => this.#places.place(each) ?? []) : changes;
   }
 
   /** In a subshell, whose folder and options end with it. */

@@ -1,4 +1,5 @@
-import { MAX_TOTAL_LENGTH, resolvePath } from '../paths.js';
+import type { Refusal } from '../../refusal.js';
+import { MAX_PATH_LENGTH, MAX_TOTAL_LENGTH, PATHS_TOO_LONG, resolvePath } from '../paths.js';
 import { isOption } from './words.js';
 import type { Change } from './writes.js';
 
@@ -14,6 +15,13 @@ const EXPANSION = /^~(?=\/|$)|\$(?:env:)?(\w+)|\$\{(\w+)(?::?-[^{}]*)?\}|\$\(([^
 const ONLY_EXPANSION = /^(?:\.\/)?(?:\$[\w@*]+|\$\{[^}]*\}|\$\(.*\)|`.*`|\{\})$/s;
 const NO_FILE = /^(?:\/dev\/(?!shm\/)|\/proc\/self\/fd\/|>\(|(?:-|nul|\$null)$)/i;
 const HOME = /^(?:\/root|(?:[a-z]:)?\/(?:home|Users)\/[^/]+)(?=\/|$)/i;
+
+/** Ends the reading of a line, from however deep in its tree. */
+export class PastLimit extends Error {
+  constructor(readonly refusal: Refusal) {
+    super(refusal.detail);
+  }
+}
 
 /** Whether a path begins with something that only the running shell knows. */
 export function isUnknown(path: string): boolean {
@@ -48,17 +56,23 @@ export class Places {
     (this.#variables ??= new Map()).set(name, usable ? value : undefined);
   }
 
-  /** Gives the change its full path. Undefined where it goes to a device, and not to a file. */
-  place({ how, path, output }: Change): Change | undefined {
-    // The call is refused by now, so no more work is spent on it.
-    if (this.#placedLength > MAX_TOTAL_LENGTH) return undefined;
-    const text = path.includes('{}') ? path.replace('{}', this.#valueOf('{}') ?? '{}') : path;
-    const expanded = this.#expand(text);
-    if (NO_FILE.test(expanded)) return undefined;
-    const unnamed = ONLY_EXPANSION.test(expanded);
-    const placed = this.#locate(unnamed ? '.' : expanded);
-    this.#placedLength += placed.length;
-    return { how: unnamed ? 'within' : how, path: placed, output };
+  /** Gives each change its full path, and leaves out those that go to a device. */
+  place(changes: Change[]): Change[] {
+    const placed: Change[] = [];
+    for (const { how, path, output } of changes) {
+      if (path === '/dev/null') continue;
+      const found = path.includes('{}') && path.replace('{}', this.#valueOf('{}') ?? '{}');
+      const expanded = this.#expand(found || path);
+      const unnamed = ONLY_EXPANSION.test(expanded);
+      const full = this.#locate(unnamed ? '.' : expanded);
+      this.#placedLength += Math.max(path.length, full.length);
+      if (this.#placedLength > MAX_TOTAL_LENGTH || full.length > MAX_PATH_LENGTH) {
+        throw new PastLimit(PATHS_TOO_LONG);
+      }
+      if (!NO_FILE.test(expanded))
+        placed.push({ how: unnamed ? 'within' : how, path: full, output });
+    }
+    return placed;
   }
 
   #locate(path: string): string {

@@ -2,13 +2,18 @@ import type { Redirection } from 'unbash';
 import type { ShellCommand } from './commands.js';
 import type { Change } from './writes.js';
 
-/** The file that a redirect writes, as the line gives it. */
-export function outputOf(redirect: Redirection): Change | [] {
-  if (redirect.type !== 'Redirect' || !redirect.target) return [];
-  const { operator } = redirect;
-  const path = redirect.target.value;
-  const copiesDescriptor = operator === '>&' && /^(?:\d*-?|\$.*)$/.test(path);
-  return operator.includes('>') && !copiesDescriptor ? { how: 'write', path, output: true } : [];
+/** The files that redirects write, as the line gives them. */
+export function outputsOf(redirects: readonly Redirection[]): Change[] {
+  const outputs: Change[] = [];
+  for (const redirect of redirects) {
+    if (redirect.type !== 'Redirect' || !redirect.target) continue;
+    const { operator } = redirect;
+    const path = redirect.target.value;
+    const copiesDescriptor = operator === '>&' && /^(?:\d*-?|\$.*)$/.test(path);
+    if (operator.includes('>') && !copiesDescriptor)
+      outputs.push({ how: 'write', path, output: true });
+  }
+  return outputs;
 }
 
 /** The here-document or here-string among a command's redirects. */

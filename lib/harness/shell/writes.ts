@@ -1,4 +1,4 @@
-import { pathsInDiff, pathsInPatch } from '../paths.js';
+import { MAX_TOTAL_LENGTH, pathsInDiff, pathsInPatch } from '../paths.js';
 import { filesWrittenBy } from './inline-scripts.js';
 
 export interface Change {
@@ -29,6 +29,7 @@ interface Writer {
   changes?: (args: Arguments) => Change[];
 }
 
+const NONE: Change[] = [];
 const HERE: Change[] = [{ how: 'within', path: '.' }];
 const REHEARSAL = /^(?:--help|--version|--dry-run|-WhatIf)$/i;
 const SED_SCRIPT = /^-[nErsuz]*[ef]$|^--(?:expression|file)$/;
@@ -42,6 +43,7 @@ const CMDLET_VALUE = /^-(?:Value|Encoding|ItemType|Type|ErrorAction|InputObject|
 const GIT_VALUED = /^-[Cc]$|^--(?:git-dir|work-tree|namespace)$/;
 /** `./...` is how Go names all the packages under a folder. */
 const WHOLE_FOLDER = /^\.\/?$|\.\.\.$/;
+const REMOTE = /^[^/\\:$]{2,}:/;
 const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
 
 const somewhere = () => HERE;
@@ -187,22 +189,18 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
     }
     writer = WRITERS.get(`${name}:${words[first++]}`);
   }
-  if (!writer) return [];
+  if (!writer) return NONE;
 
   const { valued, needs, unless, changes = written } = writer;
   const args = argumentsOf(words.slice(first), valued, stdin);
   if ((needs && !has(args, needs)) || (unless && has(args, unless))) return [];
   if (has(args, REHEARSAL)) return [];
-  if (folder === undefined) return changes(args);
-  return changes(args).map(({ how, path }) => ({
-    how,
-    path: path.startsWith('/') ? path : `${folder}/${path}`,
-  }));
+  return folder === undefined ? changes(args) : under(folder, changes(args));
 }
 
 /** For a line that cannot be parsed: whether one of its words is a program that only writes. */
-export function changesAmong(words: string[]): Change[] {
-  return words.some((word) => word !== 'install' && FILE_TOOLS.has(word.toLowerCase())) ? HERE : [];
+export function writesAmong(words: string[]): boolean {
+  return words.some((word) => word !== 'install' && FILE_TOOLS.has(word.toLowerCase()));
 }
 
 function tableOf(entries: Record<string, Writer>): Map<string, Writer> {
@@ -262,12 +260,24 @@ function copied(args: Arguments): Change[] {
   const sources = sourcesOf(args);
   const [target = args.operands.at(-1)] = valuesOf(args, TARGET_FOLDER);
   if (target === undefined || sources.length === 0) return each('within', target ? [target] : []);
-  const inside = sources.map((source) => `${target}/${source.split(/[\\/]/).findLast(Boolean)}`);
-  const isFolder = has(args, TARGET_FOLDER) || sources.length > 1 || /[\\/.]$/.test(target);
-  if (isFolder) return each('write', inside);
+  if (REMOTE.test(target)) return [];
+  const names = sources.map((source) => source.split(/[\\/]/).findLast(Boolean) ?? '.');
+  const inside = under(target, each('write', names));
+  if (has(args, TARGET_FOLDER) || sources.length > 1 || /[\\/.]$/.test(target)) return inside;
   // A name with no dot may be a file's or a folder's.
-  const name = target.slice(target.lastIndexOf('/') + 1);
-  return each('write', name.includes('.') ? [target] : [target, ...inside]);
+  const isFile = target.includes('.', target.lastIndexOf('/') + 1);
+  return each('write', [target]).concat(isFile ? [] : inside);
+}
+
+/** A long folder with many files in it would fill the heap, so this stops just past the limit. */
+function under(folder: string, changes: Change[]): Change[] {
+  let length = 0;
+  return changes.flatMap((change) => {
+    if (length > MAX_TOTAL_LENGTH) return [];
+    const path = /^[/~]/.test(change.path) ? change.path : `${folder || '.'}/${change.path}`;
+    length += path.length;
+    return { ...change, path };
+  });
 }
 
 function moved(args: Arguments): Change[] {
