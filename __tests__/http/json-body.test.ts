@@ -45,6 +45,18 @@ test.each([
   expect(await response.json()).toEqual(expected);
 });
 
+test.each(['x', '\\'])(
+  'weighs what follows a text full of quotes that ends in %s',
+  async (last) => {
+    const text = JSON.stringify('"a",'.repeat(5000) + last);
+    const url = await echo(16 * MIB);
+    const send = async (body) => (await fetch(url, { method: 'POST', body })).json();
+    expect(await send(`[${text},${listOf('{}', 600_000)}]`)).toBe('The body has too many values.');
+    expect(await send(`${text.slice(0, -1)}\\`)).toBe('The body is not valid JSON.');
+    expect(await send(`${text.slice(0, -1)}${'{},'.repeat(600_000)}"`)).toHaveLength(1_820_001);
+  },
+);
+
 test('gives up on a sender that stalls while it holds room', async () => {
   const timers = jest.spyOn(globalThis, 'setTimeout');
   let arrived = 0;

@@ -10,6 +10,8 @@ const LIGHT = 128 * 1024;
 /** A sender that holds room loses it unless it sends another `LIGHT` bytes within this time. */
 const STALL_MS = 15_000;
 const BACKSLASH = 0x5c;
+/** Bounded, since each repeat of the group takes room on the expression's stack. */
+const PART_OF_STRING = /[^"\\]*(?:\\.[^"\\]*){0,1000}/sy;
 const START_BYTES = 16 * 1024;
 /** The most that one parsed body may weigh, unless its limit in bytes calls for more. */
 const MAX_WEIGHT = 40 * MIB;
@@ -235,12 +237,26 @@ function weigh(json: string, limit: number): number {
 }
 
 function endOfString(json: string, opening: number): number {
+  let escaped = 0;
   for (let at = json.indexOf('"', opening + 1); at > 0; at = json.indexOf('"', at + 1)) {
     let before = at - 1;
     while (json.charCodeAt(before) === BACKSLASH) before--;
     if ((at - before) % 2 === 1) return at;
+    // Where quotes are close together, one scan is faster than a search for each.
+    if (++escaped > 32 && at - opening < 16 * escaped) return scanToEndOfString(json, at + 1);
   }
   return json.length;
+}
+
+function scanToEndOfString(json: string, from: number): number {
+  let at = from;
+  while (json[at] !== '"') {
+    PART_OF_STRING.lastIndex = at;
+    PART_OF_STRING.test(json);
+    if (PART_OF_STRING.lastIndex === at) return json.length;
+    at = PART_OF_STRING.lastIndex;
+  }
+  return at;
 }
 
 function malformed(fault: string): Unread {
