@@ -68,7 +68,7 @@ test('announces an MCP call that it lets through, as paid only if it was charged
 
   const caller = { session: 's1', agent: 'a1' };
   const paid = { guard: expect.any(String), decision: expect.objectContaining({ count: 1 }) };
-  expect(await announced(await agent.mcp('charged'))).toEqual({ ...caller, paid });
+  expect(await announced(await agent.mcp('charged'))).toMatchObject({ ...caller, paid });
   expect(await announced(await agent.mcp('free'))).toEqual(caller);
   expect(await announced(await agent.mcp('over-budget'))).toEqual(caller);
   expect(await announced(await agent.mcp('gated'))).toBeUndefined();

@@ -52,7 +52,7 @@ test.each([
   [
     'a long wrapper',
     { command: 'bash check.sh' },
-    shell(`bash -c "${'a;'.repeat(40_000)}" ${'-x '.repeat(50_000)}`),
+    shell(`bash -c "${'a;'.repeat(9990)}" ${'-x '.repeat(80_000)}`),
   ],
 ])('judges %s in linear time', async (_, matcher, call) => {
   const { as } = await guardedApp({

@@ -1,6 +1,6 @@
 import { expect, test } from '@jest/globals';
 import express from 'express';
-import { harnessGuard } from 'sessionward';
+import { floodGuard, harnessGuard } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { serve } from '../support/serve.js';
 import { playHarness, TESTS } from './guarded-app.js';
@@ -30,6 +30,15 @@ test('they share their sessions with the routes', async () => {
   await agent.run('npm test');
   await guard.check(caller, { tool: 'edit', input: { path: 'a' } });
   expect(await agent.mayRun('git push')).toBe(false);
+});
+
+test('check charges the budget, and waits for the rules', async () => {
+  const { guard } = setUp((registry) => ({
+    flood: floodGuard({ registry, blockAfter: 1 }),
+    rules: [async () => ({ deny: 'No.' })],
+  }));
+  expect((await guard.check(caller, shell('ls'))).reason).toBe('No.');
+  expect((await guard.check(caller, shell('ls'))).reason).toContain('Too many calls');
 });
 
 test('check denies what it cannot judge, and report rejects it', async () => {

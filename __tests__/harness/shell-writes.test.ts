@@ -1,4 +1,5 @@
 import { describe, expect, test } from '@jest/globals';
+import fc from 'fast-check';
 import { harnessGuard } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { guardedApp, HARNESSES, TESTS } from './guarded-app.js';
@@ -74,7 +75,7 @@ test.each([
   'yarn eslint --fix .',
   'uv run ruff format',
   'grep -l a . | xargs sed -i s/a/b/',
-  'find . -name a -delete',
+  'find . -path /tmp/a -delete',
   'find . -exec rm {} +',
   'echo > "$file"',
   'for f in a b; do rm $f; done',
@@ -103,6 +104,34 @@ test.each([
   `python3 -c "open('/tmp/a', 'w')"`,
 ])('%j is no write', async (line) => {
   expect(await writesOf(line)).toBeUndefined();
+});
+
+test('any jumble of shell words is judged, and a write before it is still seen', async () => {
+  const words =
+    'cp mv rm sed git cd set tee find python bash -i -C -t -c -- - . .. / ~ {} $a a=b a';
+  const operators = [
+    '>',
+    '>&',
+    '<<E',
+    '\nE\n',
+    '|',
+    '&&',
+    '||',
+    ';',
+    '&',
+    '(',
+    ')',
+    '$(',
+    '"',
+    "''",
+  ];
+  const jumble = fc.array(fc.constantFrom(...words.split(' '), ...operators), { maxLength: 12 });
+  await fc.assert(
+    fc.asyncProperty(jumble, async (parts) => {
+      expect(await writesOf(`echo > first\n${parts.join(' ')}`)).toContain('first');
+    }),
+    { seed: 18, numRuns: 500 },
+  );
 });
 
 test('a project in the temporary folder is a project like any other', async () => {

@@ -30,6 +30,7 @@ const againstBare = {
 
 export const cases = [
   { ...againstBare, title: 'Pre-tool hook, 10 gates, a compound shell line' },
+  { ...againstBare, title: 'Pre-tool hook, a line that only reads', setup: { log: '/dev/null' } },
   { ...againstBare, title: 'Pre-tool hook, a write of 100 kB', setup: { writeBytes: 1e5 } },
   { ...againstBare, title: 'Pre-tool hook, a write of 5 MB', setup: { writeBytes: 5e6 }, lanes: 1 },
   {
@@ -62,12 +63,13 @@ export async function start({ bare, redis }) {
   return { app };
 }
 
-export async function drive({ route = 'claude', sessions = 1, lines = 1, writeBytes }, post) {
+export async function drive(setup, post) {
+  const { route = 'claude', sessions = 1, lines = 1, log = 'log.txt', writeBytes } = setup;
   const content = 'const answer = "yes";\n'.repeat((writeBytes ?? 0) / 22);
 
   function payloadOf(serial) {
     // No two lines are the same, so that no cache can answer.
-    const line = `cd packages/p${serial} && git -C . status --short | grep -v lock; echo "at $HOME" > log.txt\n`;
+    const line = `cd packages/p${serial} && git -C . status --short | grep -v lock; echo "at $HOME" > ${log}\n`;
     const input = writeBytes
       ? { file_path: '/work/a.ts', content }
       : { command: line.repeat(lines) };
@@ -75,7 +77,7 @@ export async function drive({ route = 'claude', sessions = 1, lines = 1, writeBy
     if (route === 'check') return { session_id, tool: 'Bash', input };
     return {
       session_id,
-      transcript_path: `/home/dev/.transcripts/${session_id}.jsonl`,
+      transcript_path: `/home/dev/.${route}/${session_id}.jsonl`,
       cwd: '/work',
       permission_mode: 'default',
       hook_event_name: route === 'gemini' ? 'BeforeTool' : 'PreToolUse',

@@ -17,10 +17,12 @@ import {
 /** Signs of a PostToolUse whose command exited with 1, was cut short, or is still running. */
 const UNPROVEN = ['returnCodeInterpretation', 'exitMeaning', 'backgroundTaskId', 'interrupted'];
 
-/** Qwen Code and Droid speak it too. */
+/** Qwen Code and Droid speak this dialect too. */
+const FOLDERS = ['.claude', '.qwen', '.factory'];
+
 export const claude: NativeDialect<'claude', HookConfig> = {
   name: 'claude',
-  recognises: (payload) => transcriptIsIn('.claude', payload),
+  recognises: (payload) => FOLDERS.some((folder) => transcriptIsIn(folder, payload)),
   settingsFile: '.claude/settings.json',
   fields: COMMON_FIELDS,
   events: {

@@ -1,5 +1,5 @@
 import { existsSync } from 'node:fs';
-import { delimiter, join } from 'node:path';
+import { delimiter, join, resolve } from 'node:path';
 import { isObject, type NativeDialect, type Payload } from '../dialects/dialect.js';
 import { DIALECTS } from '../dialects/index.js';
 import { commandsInPlugin } from '../dialects/opencode.js';
@@ -45,7 +45,7 @@ export async function examine(
     return [
       ...(beforeTool && missing.length === 0 ? await probe(dialect, beforeTool) : missing),
       ...gapsIn(dialect, settings, hooks),
-      ...otherReaders(dialect),
+      ...otherReaders(file),
       ...(dialect.setupNote ? [note(dialect.setupNote)] : []),
     ];
   } catch (error) {
@@ -156,9 +156,9 @@ function gapsIn({ events }: NativeDialect, settings: Payload, hooks: Installed[]
   return findings;
 }
 
-function otherReaders({ settingsFile }: NativeDialect): Finding[] {
+function otherReaders(file: string): Finding[] {
   return DIALECTS.flatMap(({ name, alsoReads, settingsFile: own }) => {
-    if (alsoReads?.file !== settingsFile) return [];
+    if (!alsoReads || resolve(alsoReads.file) !== resolve(file)) return [];
     const text = `${alsoReads.warning} It needs hooks of its own: sessionward install ${name}.`;
     if (existsSync(own)) return note(alsoReads.warning);
     return isOnPath(name) ? problem(text) : note(text);

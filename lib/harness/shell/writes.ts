@@ -1,4 +1,5 @@
 import { MAX_TOTAL_LENGTH, pathsInDiff, pathsInPatch } from '../paths.js';
+import { type Arguments, argumentsOf, has, valuesOf } from './arguments.js';
 import { filesWrittenBy } from './inline-scripts.js';
 
 export interface Change {
@@ -7,15 +8,6 @@ export interface Change {
   path: string;
   /** It saves what a command prints, as a redirect does. */
   output?: boolean | undefined;
-}
-
-interface Arguments {
-  /** Each option, with its value where it takes one. */
-  options: [name: string, value: string | undefined][];
-  operands: string[];
-  /** How many of the operands come before a `--`, if there is one. */
-  beforeDashes: number | undefined;
-  stdin: string | undefined;
 }
 
 interface Writer {
@@ -38,13 +30,11 @@ const AWK_SCRIPT = /^-f$|^--file$/;
 const TARGET_FOLDER = /^-t$|^--target-directory$/;
 const NEW_BRANCH = /^-[bBcC]$|^--(?:orphan|create)$/;
 const PATCH_REPORT = /^--(?:check|stat|numstat|summary|cached)$/;
-const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
 const CMDLET_VALUE = /^-(?:Value|Encoding|ItemType|Type|ErrorAction|InputObject|Filter)$/i;
 const GIT_VALUED = /^-[Cc]$|^--(?:git-dir|work-tree|namespace)$/;
 /** `./...` is how Go names all the packages under a folder. */
 const WHOLE_FOLDER = /^\.\/?$|\.\.\.$/;
 const REMOTE = /^[^/\\:$]{2,}:/;
-const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
 
 const somewhere = () => HERE;
 const removes: Writer = { changes: ({ operands }) => each('remove', operands) };
@@ -102,7 +92,11 @@ const OTHER_TOOLS = tableOf({
   sort: savesTo(/^-o$|^--output$/),
   curl: savesTo(/^-[fsSLk]*o$|^--output$/),
   wget: savesTo(/^-q?O$|^--output-document$/),
-  find: { needs: /^-delete$/, changes: ({ operands }) => each('within', operands.slice(0, 1)) },
+  find: {
+    valued: /^-path$/,
+    needs: /^-delete$/,
+    changes: ({ operands }) => each('within', operands.slice(0, 1)),
+  },
 
   'python python2 python3 py': inline(/^-c$/),
   'node bun tsx': inline(/^-[ep]$|^-pe$|^--(?:eval|print)$/),
@@ -209,33 +203,6 @@ function tableOf(entries: Record<string, Writer>): Map<string, Writer> {
       names.split(' ').map((name) => [name, writer] as const),
     ),
   );
-}
-
-function argumentsOf(words: string[], valued: RegExp | undefined, stdin?: string): Arguments {
-  const args: Arguments = { options: [], operands: [], beforeDashes: undefined, stdin };
-  for (let index = 0; index < words.length; index++) {
-    const word = words[index]!;
-    if (args.beforeDashes !== undefined || word.length < 2 || !word.startsWith('-')) {
-      const [, start, list, end] = ONE_BRACE_LIST.exec(word) ?? [];
-      // macOS wants an empty word after `sed -i`.
-      if (list) args.operands.push(...list.split(',').map((item) => start + item + end));
-      else if (word !== '') args.operands.push(word);
-    } else if (word === '--') args.beforeDashes = args.operands.length;
-    else if (CMDLET_PATH.test(word) && valued === CMDLET_VALUE) {
-      args.operands.unshift(words[++index] ?? '.');
-    } else if (word.startsWith('--') && word.includes('=')) {
-      args.options.push([word.slice(0, word.indexOf('=')), word.slice(word.indexOf('=') + 1)]);
-    } else args.options.push([word, valued?.test(word) ? words[++index] : undefined]);
-  }
-  return args;
-}
-
-function has({ options }: Arguments, names: RegExp): boolean {
-  return options.some(([name]) => names.test(name));
-}
-
-function valuesOf({ options }: Arguments, names: RegExp): string[] {
-  return options.flatMap(([name, value]) => (value !== undefined && names.test(name) ? value : []));
 }
 
 /** With no paths the command gets them from elsewhere, as from `xargs` or its own settings. */

@@ -1,0 +1,44 @@
+/** PowerShell's name for what is otherwise a command's first operand. */
+const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
+const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
+
+export interface Arguments {
+  /** Each option, with its value where it takes one. */
+  options: [name: string, value: string | undefined][];
+  operands: string[];
+  /** How many of the operands come before a `--`, if there is one. */
+  beforeDashes: number | undefined;
+  stdin: string | undefined;
+}
+
+/** Sorts the words after a command's name. `valued` are the options whose value is the next word. */
+export function argumentsOf(
+  words: string[],
+  valued: RegExp | undefined,
+  stdin?: string,
+): Arguments {
+  const args: Arguments = { options: [], operands: [], beforeDashes: undefined, stdin };
+  for (let index = 0; index < words.length; index++) {
+    const word = words[index]!;
+    if (args.beforeDashes !== undefined || word.length < 2 || !word.startsWith('-')) {
+      const [, start, list, end] = ONE_BRACE_LIST.exec(word) ?? [];
+      // macOS wants an empty word after `sed -i`.
+      if (list) args.operands.push(...list.split(',').map((item) => start + item + end));
+      else if (word !== '') args.operands.push(word);
+    } else if (word === '--') args.beforeDashes = args.operands.length;
+    else if (CMDLET_PATH.test(word) && !valued?.test(word)) {
+      args.operands.unshift(words[++index] ?? '.');
+    } else if (word.startsWith('--') && word.includes('=')) {
+      args.options.push([word.slice(0, word.indexOf('=')), word.slice(word.indexOf('=') + 1)]);
+    } else args.options.push([word, valued?.test(word) ? words[++index] : undefined]);
+  }
+  return args;
+}
+
+export function has({ options }: Arguments, names: RegExp): boolean {
+  return options.some(([name]) => names.test(name));
+}
+
+export function valuesOf({ options }: Arguments, names: RegExp): string[] {
+  return options.flatMap(([name, value]) => (value !== undefined && names.test(name) ? value : []));
+}
