@@ -9,6 +9,7 @@ export const app = express().use(
     gates: [
       {
         name: 'plan',
+        // This takes in the shell's edits, such as `cat >` and `sed -i`.
         blocks: [{ kind: 'write' }],
         openedBy: [
           { kind: 'write', path: 'PLAN.md' },
@@ -25,6 +26,6 @@ export const app = express().use(
 if (require.main === module) {
   const port = Number(process.env.PORT ?? 3000);
   createServer(app).listen(port, '127.0.0.1', () => {
-    console.log(`Next: npx sessionward hooks claude --url http://127.0.0.1:${port}/hooks`);
+    console.log(`Next: npx sessionward install claude --url http://127.0.0.1:${port}/hooks`);
   });
 }

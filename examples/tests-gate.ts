@@ -18,8 +18,9 @@ export const app = express().use(
           // tests were run after the last edit, and not that they passed.
           ...tests.map((test) => ({ ...test, harness: 'codex', outcome: 'any' as const })),
         ],
-        closedBy: [{ kind: 'write' }],
-        hint: 'Run npm test by itself, fix what fails, and then push.',
+        // The guard cannot see what a project's own script does, so those that edit are listed.
+        closedBy: [{ kind: 'write' }, { command: 'npm run format' }],
+        hint: 'Run npm test, fix what fails, and then push.',
       },
     ],
   }),
@@ -28,6 +29,6 @@ export const app = express().use(
 if (require.main === module) {
   const port = Number(process.env.PORT ?? 3000);
   createServer(app).listen(port, '127.0.0.1', () => {
-    console.log(`Next: npx sessionward hooks claude --url http://127.0.0.1:${port}/hooks`);
+    console.log(`Next: npx sessionward install claude --url http://127.0.0.1:${port}/hooks`);
   });
 }
