@@ -1,12 +1,14 @@
 import { randomBytes } from 'node:crypto';
 import { describe, expect, jest, test } from '@jest/globals';
-import { memoryStore } from 'sessionward';
+import { memoryStore, StoreUnavailableError } from 'sessionward';
 import { describeRedis, LIBRARIES, until, useRedis } from '../support/redis.js';
 import { remoteStore } from '../support/remote-store.js';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
 import { manualTending } from './stores.js';
 
-const LEASE_MS = 8000;
+const PULSE_MS = 3000;
+const GRACE_MS = 5000;
+const LEASE_MS = PULSE_MS + GRACE_MS;
 const SESSION = { path: '/sessions/s/input', headers: { 'X-Test-Login': 'ann' } };
 
 /** Two instances on one clock. Neither renews a lease until the test calls `tend`. */
@@ -120,7 +122,53 @@ describe('on a shared store', () => {
   const stateIn = async (store, clock) =>
     (await store.records('idempotency').list(undefined, 1, clock.now))[0]?.fields.state;
 
+  /** Moves the clock on until a duplicate has found the holder silent, and its grace is over. */
+  async function lapse(store, clock) {
+    const records = store.records('idempotency');
+    clock.advance(PULSE_MS);
+    await eventually(async () => (await records.list(undefined, 1, clock.now))[0].fields.doubted);
+    clock.advance(GRACE_MS);
+  }
+
   onAnySharedStore(makeStores);
+
+  test('an outage longer than the lease does not free a key whose holder is alive', async () => {
+    const stores = makeStores();
+    const { one, two, clock } = await instances(stores);
+    const first = one.send();
+    const { res } = await one.run(1);
+    stores[0].link.down = true;
+    res.status(201).send('once');
+    await first;
+    clock.advance(60_000);
+    // The duplicate's instance is the first to reach the store again.
+    const retry = two.send();
+    const records = stores[1].records('idempotency');
+    await eventually(async () => (await records.list(undefined, 1, clock.now))[0]?.fields.doubted);
+    clock.advance(GRACE_MS - 1);
+    stores[0].link.down = false;
+    expect(await retry).toMatchObject({ status: 201, text: 'once', replayed: true });
+  });
+
+  test('a first write that landed though it failed does not hold the key', async () => {
+    const backing = memoryStore();
+    const { store, link } = remoteStore(backing);
+    const records = (name, limits) => ({
+      ...store.records(name, limits),
+      async write(...args) {
+        const written = await store.records(name, limits).write(...args);
+        if (name !== 'idempotency') return written;
+        link.down = true;
+        throw new StoreUnavailableError('The reply was lost.');
+      },
+    });
+    const { one, clock, tend } = await instances([{ ...store, records }, store]);
+    expect((await one.send()).status).toBe(503);
+    expect(await stateIn(backing, clock)).toBe('running');
+    link.down = false;
+    tend();
+    await eventually(async () => (await stateIn(backing, clock)) === undefined);
+  });
 
   test('a renewed lease holds the key for as long as the handler runs', async () => {
     const stores = makeStores();
@@ -135,12 +183,12 @@ describe('on a shared store', () => {
   });
 
   test('a holder that stops renewing loses the key, and cannot overwrite its successor', async () => {
-    const { one, two, clock } = await instances(makeStores());
+    const stores = makeStores();
+    const { one, two, clock } = await instances(stores);
     const first = one.send();
     const paused = await one.run(1);
     const duplicate = two.send();
-    await two.arrived(1);
-    clock.advance(LEASE_MS);
+    await lapse(stores[1], clock);
     (await two.run(1)).res.send('successor');
     await duplicate;
     paused.res.send('stale');
@@ -153,8 +201,8 @@ describe('on a shared store', () => {
     const { one, two, clock, tend } = await instances(stores);
     one.begin();
     await one.run(1);
-    clock.advance(LEASE_MS);
     const duplicate = two.send();
+    await lapse(stores[1], clock);
     (await two.run(1)).res.send('successor');
     await duplicate;
     tend(0);
@@ -166,7 +214,7 @@ describe('on a shared store', () => {
     const { one, two, clock } = await instances(makeStores());
     const first = one.send();
     const { res } = await one.run(1);
-    clock.advance(LEASE_MS);
+    clock.advance(3_600_000);
     res.send('late');
     await first;
     expect(await two.send()).toMatchObject({ text: 'late', replayed: true });

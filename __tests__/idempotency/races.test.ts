@@ -164,13 +164,3 @@ test('endSession drops a running key, though its waiting duplicate gets the answ
   expect((await Promise.all(answers)).map(({ text }) => text)).toEqual(['first', 'first']);
   expect((await registry.snapshot()).idempotency).toEqual({ entries: 0, bytes: 0 });
 });
-
-test('closing the registry answers the duplicates that wait', async () => {
-  const { send, begin, run, arrived, registry } = await manual({ waitMs: 60_000 });
-  begin();
-  await run(1);
-  const waiting = send();
-  await arrived(2);
-  await registry.close();
-  expect((await waiting).code).toBe('idempotency_in_progress');
-});

@@ -142,7 +142,11 @@ test('an answer written in one end costs two store operations, and opens no log'
   const operations = [];
   const counted = (name, limits) =>
     new Proxy(store.records(name, limits), {
-      get: (records, operation) => (operations.push(operation), records[operation]),
+      get(records, operation) {
+        // An instance says that it is alive every 2 s, however many writes it runs.
+        if (name !== 'instances') operations.push(operation);
+        return records[operation];
+      },
     });
   const { send, clock } = await guardedApp({ store: { ...store, records: counted } });
   await send();

@@ -120,16 +120,6 @@ test('at most 256 duplicates follow one stream', async () => {
   expect((await send()).code).toBe('idempotency_in_progress');
 });
 
-test('closing the registry cuts followers off', async () => {
-  const { begin, run, registry } = await guardedApp({ handler: null });
-  begin();
-  (await run(1)).res.write('one;');
-  const follower = begin();
-  await follower.until('one;');
-  await registry.close();
-  await expect(follower.done).rejects.toThrow('aborted');
-});
-
 test('silence is no fault while the first client stays', async () => {
   const { begin, run, clock } = await guardedApp({ handler: null });
   begin();

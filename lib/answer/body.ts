@@ -1,4 +1,4 @@
-import type { Request, Response } from 'express';
+import type { NextFunction, Request, Response } from 'express';
 import { codingNamed } from './content-codings.js';
 import { streamOf } from './disconnect.js';
 import { describeFiles, drainUnread } from './upload.js';
@@ -42,6 +42,20 @@ export function bodyOf(req: Request): Body {
   const mayBeEmpty = isJson || FORM_TYPE.test(type) || length === 2;
   const skipped = value === undefined || (!mayBeEmpty && isPlain(value) && isEmpty(value));
   return { state: skipped ? 'consumed' : 'known', value };
+}
+
+/**
+ * A body that earlier middleware has set flowing would pass the app by while a guard waits. Returns
+ * the `next` that lets it flow again.
+ */
+export function holdBody(req: Request, res: Response, next: NextFunction): NextFunction {
+  if (!req.readableFlowing) return next;
+  req.pause();
+  res.once('finish', () => req.resume());
+  return (error?: unknown) => {
+    req.resume();
+    next(error);
+  };
 }
 
 /** Whether an unread body is JSON that `peekAt` may be able to read. */

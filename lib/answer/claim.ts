@@ -4,8 +4,8 @@ import { type Lease, nameOf, type Stored } from './lease.js';
 
 /**
  * ```
- * running ──keep, append──▶ accepted ──end, lose──▶ ended
- *    └────────────────end, lose─────────────────────▶
+ * running ──keep, append──▶ accepted ──end, stop, lose──▶ ended
+ *    └────────────────end, stop, lose─────────────────────▶
  * ```
  * `release` leads from each of these to `released`.
  */
@@ -15,10 +15,19 @@ type Progress =
   | { state: 'ended'; record: Stored }
   | { state: 'released' };
 
+/** What does the work, and has to hear of its fate. */
+export interface Worker {
+  /** The claim was released before its end, as it is when nobody reads it for `ttlMs`. */
+  onReleased(): void;
+  /** The registry has begun to close. */
+  onDrain(): void;
+  /** The registry can wait no longer. */
+  onHalt(): void;
+}
+
 /** Work that runs in this process: its progress, its answer, and the upkeep of its record. */
 export class Claim {
-  /** Called if the claim is released before its end, as it is when nobody reads it for `ttlMs`. */
-  onReleased: (() => void) | undefined;
+  worker: Worker | undefined;
   /** The latest save failed, and is worth repeating. */
   unsaved = false;
   /** The record needs no more upkeep. */
@@ -29,6 +38,7 @@ export class Claim {
   #log: LogWriter | undefined;
   #readers = 1;
   #expiresAt = Infinity;
+  #unread: { ms: number; giveUp: () => void; timer?: NodeJS.Timeout } | undefined;
   #remoteReaders: Subscription | undefined;
   #saving: Promise<void> | undefined;
   /** The store's record is behind this claim. Otherwise a save only renews the lease. */
@@ -47,14 +57,22 @@ export class Claim {
     if (progress.state === 'released') return undefined;
     if (progress.state === 'ended') return progress.record;
     if (progress.state === 'running') return { state: 'running', token, request };
-    const begun = { state: 'accepted', token, request, log: nameOf(token) } as const;
-    const [head, upload] = [this.#head, this.#upload];
-    return head === undefined || upload === undefined ? begun : { ...begun, head, upload };
+    return { state: 'accepted', token, request, ...this.#begun };
   }
 
   /** Whether a duplicate could still get the whole answer. */
   get replayable(): boolean {
     return this.#progress.state !== 'released' && !this.#log?.broken;
+  }
+
+  /** Where a reader finds an answer that has begun. */
+  get #begun() {
+    const [head, upload] = [this.#head, this.#upload];
+    return {
+      ...(this.#log && { log: nameOf(this.lease.token) }),
+      ...(head !== undefined && upload !== undefined && { head, upload }),
+      ...(this.#unread && { unreadMs: this.#unread.ms }),
+    };
   }
 
   get #saved(): Promise<void> {
@@ -81,7 +99,6 @@ export class Claim {
     if (this.#progress.state !== 'running') return;
     this.#progress = { state: 'accepted' };
     this.#log = this.lease.openLog();
-    this.#hearRemoteReaders();
     void this.#change();
   }
 
@@ -108,6 +125,20 @@ export class Claim {
     return this.#finish({ state: 'done', token, request, head, upload, log: nameOf(token) });
   }
 
+  /** Ends the answer where it is. Its readers see an end, but it never passes for whole. */
+  stop(): Promise<void> {
+    if (!this.#active) return this.#saved;
+    const { token, request } = this.lease;
+    return this.#finish({ state: 'stopped', token, request, ...this.#begun });
+  }
+
+  /** Breaks off the work if it still runs, and makes a last try at a save that has failed. */
+  halt(): Promise<void> {
+    if (!this.#active) return this.renew();
+    this.worker?.onHalt();
+    return this.lose();
+  }
+
   /** The work is over and took effect, but its answer can never be replayed. */
   lose(): Promise<void> {
     if (!this.#active) return this.#saved;
@@ -119,8 +150,8 @@ export class Claim {
   /** Lets the work run again. */
   release(): Promise<void> {
     if (this.#progress.state === 'released') return this.#saved;
+    if (this.#active) this.worker?.onReleased();
     this.#progress = { state: 'released' };
-    this.onReleased?.();
     this.#restartExpiry();
     return this.#change();
   }
@@ -132,8 +163,16 @@ export class Claim {
     void this.#save();
   }
 
-  addReader(): void {
+  /** Has `giveUp` called, in place of a release, as soon as nobody has read the work for `ms`. */
+  whenUnread(ms: number, giveUp: () => void): void {
+    this.#unread = { ms, giveUp };
+    if (this.#readers === 0) this.#restartExpiry();
+  }
+
+  /** Returns the way to leave. */
+  addReader(): () => void {
     this.#readers += 1;
+    return () => this.removeReader();
   }
 
   /** The client that asked for the work is its first reader. */
@@ -148,6 +187,7 @@ export class Claim {
   expireIfDue(): void {
     if ((this.#active && this.#readers > 0) || this.#expiresAt > this.core.now()) return;
     if (this.#progress.state === 'released') return this.#settle();
+    if (this.#active && this.#unread) return this.#unread.giveUp();
     void this.release();
   }
 
@@ -174,7 +214,6 @@ export class Claim {
   #finish(record: Stored): Promise<void> {
     this.#progress = { state: 'ended', record };
     this.#restartExpiry();
-    this.onReleased = undefined;
     return this.#change();
   }
 
@@ -183,11 +222,14 @@ export class Claim {
     const last = !this.#active;
     const changed = this.#changed;
     this.#changed = false;
+    const log = changed && record && 'log' in record ? this.#log : undefined;
+    const stopped = record?.state === 'stopped';
     try {
       // A record may point only at a log that every instance can read.
-      if (changed && record && 'log' in record)
-        await (last ? this.#log!.end() : this.#log!.flush());
+      if (log) await (last && !stopped ? log.end() : log.flush());
       await (record && this.lease.held ? this.lease.save(record, last) : this.lease.surrender());
+      // Only now, or a duplicate would take the end of the log for the end of the answer.
+      if (stopped) await log?.end();
       this.unsaved = false;
     } catch {
       this.#changed ||= changed;
@@ -201,7 +243,11 @@ export class Claim {
   }
 
   #restartExpiry(): void {
-    this.#expiresAt = this.core.now() + this.lease.rules.ttlMs;
+    clearTimeout(this.#unread?.timer);
+    const unread = this.#active ? this.#unread : undefined;
+    this.#expiresAt = this.core.now() + (unread?.ms ?? this.lease.rules.ttlMs);
+    // A timer may fire a little before the clock says that it is due.
+    if (unread) unread.timer = setTimeout(() => this.expireIfDue(), unread.ms + 5).unref();
   }
 
   #settle(): void {
@@ -212,7 +258,7 @@ export class Claim {
 
   #hearRemoteReaders(): void {
     const { core, lease } = this;
-    if (!core.store.shared || !this.#log || this.#readers > 0) return;
+    if (!core.store.shared) return;
     this.#remoteReaders ??= core.store.subscribe(nameOf(lease.token), (message) => {
       if (message === 'reading' && this.#active) this.#restartExpiry();
     });

@@ -1,20 +1,11 @@
-import type { EventEmitter } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
-import type { Core, Part, SessionName } from '../registry/core.js';
-import { Quota } from '../registry/quota.js';
-import { type Log, StoreUnavailableError, type Subscription } from '../store/contract.js';
-import { isPrincipalOwner, reaches } from '../store/owner.js';
+import type { ServerResponse } from 'node:http';
+import type { Core } from '../registry/core.js';
+import { type Log, type Records, StoreUnavailableError } from '../store/contract.js';
 import { Claim } from './claim.js';
-import { Lease, LEASE_MS, nameOf, type Rules, type Stored, type Work } from './lease.js';
-import { WaitingRoom } from './waiting-room.js';
-
-const RENEW_EVERY_MS = LEASE_MS / 4;
-const RETRY_SAVE_MS = 100;
-/** Work on another instance is polled too, since one that was killed announces nothing. */
-const FIRST_POLL_MS = 10;
-const SLOWEST_POLL_MS = 500;
-/** The store cannot evict a pinned record, so a crowd of addresses gets only this many. */
-const MAX_PINNED_FOR_ADDRESSES = 1000;
+import { cutOff, isClosed } from './disconnect.js';
+import { GRACE_MS, instanceOf, nameOf, type Rules, type Stored, type Work } from './lease.js';
+import { Upkeep } from './upkeep.js';
+import type { Waiter } from './waiting-room.js';
 
 export interface Answer {
   token: string;
@@ -23,6 +14,8 @@ export interface Answer {
   body: Buffer | Log;
   /** It is still being written. */
   live: boolean;
+  /** How long its work goes on with no reader, where that is not `ttlMs`. */
+  unreadMs: number | undefined;
 }
 
 /** Why work neither runs nor has an answer to give. */
@@ -35,232 +28,194 @@ export type Obstacle =
   | 'lost'
   | 'too-many'
   | 'full'
+  | 'draining'
   | 'unavailable';
 
-export type Admission =
-  | { outcome: 'claimed'; claim: Claim }
+export type Finding =
   | { outcome: 'answered'; answer: Answer }
+  /** It was stopped on purpose. `answer` is as much as there was, if it had begun. */
+  | { outcome: 'stopped'; answer: Answer | undefined }
   | { outcome: Obstacle };
 
+export type Admission = Finding | { outcome: 'claimed'; claim: Claim };
+
 /** `rival` is the claim to wait for, or its token if it is on another instance. */
-type Attempt = Admission | { outcome: 'wait'; rival: Claim | string };
+type Wait = { outcome: 'wait'; rival: Claim | string };
 
-/** Decides which request runs a piece of work and what the others get, and tends those that run. */
-export class Claims implements Part {
-  readonly #byId = new Map<string, Claim>();
-  /** Each claim until it has settled, with the way to give back its share of the limits. */
-  readonly #unsettled = new Map<Claim, () => void>();
-  readonly #running = new Quota({ each: 10_000, total: 100_000 });
-  readonly #room = new WaitingRoom();
-  #pinnedForAddresses = 0;
-  #timer: NodeJS.Timeout | undefined;
-  #retrying = false;
-  #closed = false;
+/** Decides which request runs a piece of work, and what the others get. */
+export class Claims {
+  readonly #upkeep: Upkeep;
 
-  constructor(private readonly core: Core) {}
+  constructor(private readonly core: Core) {
+    this.#upkeep = core.part(Upkeep);
+  }
 
-  /** A duplicate stops waiting when `client` emits `close`. */
-  async admit(work: Work, rules: Rules, client?: EventEmitter): Promise<Admission> {
+  /** Claims the work, or waits for the answer of whoever has, for as long as `client` stays. */
+  async admit(work: Work, rules: Rules, client?: ServerResponse): Promise<Admission> {
+    if (this.core.draining) return { outcome: 'draining' };
     try {
-      const attempt = await this.#attempt(work, rules, this.#byId.get(work.id));
+      const attempt = await this.#attempt(work, rules);
       if (attempt.outcome !== 'wait') return attempt;
-      return await this.#wait(work, rules, attempt.rival, client);
+      const again = (awaited?: Claim) => this.#attempt(work, rules, awaited);
+      return await this.#wait(work, rules, client, attempt, again);
     } catch (error) {
-      if (error instanceof StoreUnavailableError) return { outcome: 'unavailable' };
-      throw error;
+      return unavailable(error);
     }
   }
 
-  /** Counts a reader of a live answer until the returned function is called, if there is room. */
-  follow(work: Work, rules: Rules, { token }: Answer, dismiss: () => void) {
-    const leave = this.#room.enter(work, { dismiss });
-    if (!leave) return undefined;
-    const claim = this.#byId.get(work.id);
-    if (claim?.lease.token === token) {
-      claim.addReader();
-      return () => (leave(), claim.removeReader());
-    }
-    const report = () => void this.core.store.publish(nameOf(token), 'reading').catch(() => {});
-    const timer = setInterval(report, Math.min(rules.ttlMs / 4, 60_000)).unref();
-    report();
-    return () => (leave(), clearInterval(timer));
-  }
-
-  endSession({ owner, session, tenant }: SessionName): void {
-    for (const claim of this.#unsettled.keys()) {
-      const { work } = claim.lease;
-      const ended = work.owner === owner && work.session === session;
-      if (ended && reaches(tenant, work.tenant)) claim.disown();
+  /** Waits for the answer of the lease with this token, as its reader, and never takes over. */
+  async find(work: Work, rules: Rules, token: string, client: ServerResponse) {
+    const look = async (): Promise<Finding | Wait | { outcome: 'gone' }> => {
+      const record = await this.recordOf(rules.records, work.owner, work.id);
+      if (record?.token !== token) return { outcome: 'gone' };
+      return this.#judge(work, rules, record, this.#localClaim(work, token));
+    };
+    let leave;
+    try {
+      const found = await look();
+      if (found.outcome !== 'wait') return found;
+      leave = this.#countReader(work, token, rules.unreadMs ?? rules.ttlMs);
+      return await this.#wait(work, rules, client, found, look);
+    } catch (error) {
+      return unavailable(error);
+    } finally {
+      leave?.();
     }
   }
 
-  reset(): void {
-    for (const claim of this.#unsettled.keys()) claim.disown();
+  /** The work's record as it stands. That of a claim in this process needs no store. */
+  async recordOf(records: Records, owner: string, id: string): Promise<Stored | undefined> {
+    const local = this.#upkeep.claimOf(id);
+    if (local?.lease.held) return local.record;
+    const record = (await records.read(owner, id, this.core.now())) as Stored | undefined;
+    return record && this.#checkHolder(records, owner, id, record);
   }
 
-  close(): void {
-    this.#closed = true;
-    clearInterval(this.#timer);
-    this.#room.dismissAll();
+  /** Counts `res` as a reader of the answer until it closes, or says why it cannot be one. */
+  follow(work: Work, rules: Rules, answer: Answer, res: ServerResponse) {
+    if (Buffer.isBuffer(answer.body)) return undefined;
+    const { room } = this.#upkeep;
+    const { token, unreadMs = rules.ttlMs } = answer;
+    const guest = { dismiss: () => cutOff(res) };
+    const leave = answer.live ? room.enter(work, guest) : room.visit(guest);
+    if (!leave) return this.#dismissal();
+    res.once('close', leave);
+    if (answer.live) res.once('close', this.#countReader(work, token, unreadMs));
+    return undefined;
   }
 
-  /** `awaited`: the duplicate was waiting for `local` already, and gets its answer in any case. */
-  async #attempt(work: Work, rules: Rules, local?: Claim, awaited = false): Promise<Attempt> {
+  /** `awaited`: the duplicate was waiting for this claim, and gets its answer in any case. */
+  async #attempt(work: Work, rules: Rules, awaited?: Claim): Promise<Admission | Wait> {
+    const local = awaited ?? this.#upkeep.claimOf(work.id);
     if (local) {
       local.expireIfDue();
       const record = local.lease.held || awaited ? local.record : undefined;
-      if (record) return this.#judge(work, record, local);
+      if (record) return this.#judge(work, rules, record, local);
       // Its record is on the way out of the store.
       await local.renew();
     }
 
-    const forAddress = !isPrincipalOwner(work.budgetOwner);
-    const pin = Number(forAddress && this.#pinnedForAddresses < MAX_PINNED_FOR_ADDRESSES);
-    const lease = new Lease(this.core, work, rules, !forAddress || pin > 0);
-    this.#pinnedForAddresses += pin;
-    try {
-      const written = await lease.take();
-      if (written.outcome === 'written') {
-        // Only now is it known to be no replay, which a caller at its limit still gets.
-        const claim = this.#open(lease, pin);
-        if (claim) return { outcome: 'claimed', claim };
-        await lease.surrender();
-        return { outcome: 'too-many' };
-      }
-      if (written.outcome === 'full') return { outcome: 'full' };
-      // A duplicate in this process may have won while the store was answering.
-      const stored = written.fields as Stored;
-      const winner = this.#byId.get(work.id);
-      if (winner?.lease.token !== stored.token) return await this.#judge(work, stored);
-      return await this.#judge(work, winner.record ?? stored, winner);
-    } catch (error) {
-      // A write that timed out may have landed.
-      lease.surrender().catch(() => {});
-      throw error;
-    } finally {
-      this.#pinnedForAddresses -= pin;
-    }
+    const taken = await this.#upkeep.take(work, rules);
+    if (taken.outcome !== 'held') return taken;
+    // A duplicate in this process may have won while the store was answering.
+    const winner = this.#localClaim(work, taken.record.token);
+    if (!winner) await this.#checkHolder(rules.records, work.owner, work.id, taken.record);
+    return this.#judge(work, rules, winner?.record ?? taken.record, winner);
   }
 
-  /** Undefined if too much is running already. */
-  #open(lease: Lease, pin: number): Claim | undefined {
-    const { id, budgetOwner } = lease.work;
-    const giveBack = this.#running.take(budgetOwner);
-    if (!giveBack) return undefined;
-    const claim = new Claim(this.core, lease, this.#onChange);
-    this.#pinnedForAddresses += pin;
-    this.#unsettled.set(claim, () => (giveBack(), (this.#pinnedForAddresses -= pin)));
-    this.#byId.get(id)?.disown();
-    this.#byId.set(id, claim);
-    this.#startTending();
-    return claim;
+  /**
+   * A holder with no pulse is dead, or has not reached the store since an outage. Its record is
+   * set to expire, which its next renewal would undo.
+   */
+  async #checkHolder(records: Records, owner: string, id: string, record: Stored) {
+    if (record.state !== 'running' || record.doubted || !this.core.store.shared) return record;
+    if (await this.#upkeep.pulse.isAlive(instanceOf(record.token))) return record;
+    const when = { field: 'state', is: 'running' };
+    const change = { when, set: { doubted: 1 }, ttlMs: GRACE_MS, pinned: true };
+    const written = await records.write(owner, id, change, this.core.now());
+    return written.outcome === 'full' ? record : (written.fields as Stored | undefined);
   }
 
   /** What a duplicate gets, whether the record is the store's or that of a `local` claim. */
-  async #judge(work: Work, record: Stored, local?: Claim): Promise<Attempt> {
+  async #judge(work: Work, rules: Rules, record: Stored, local?: Claim): Promise<Finding | Wait> {
     const { token } = record;
     const wait = { outcome: 'wait', rival: local ?? token } as const;
     if (record.request !== work.request) return { outcome: 'mismatch' };
     if (record.state === 'running') return wait;
     if (record.state === 'lost') return { outcome: 'lost' };
-    const { head, upload } = record;
-    const answered = (body: Buffer | Log, live: boolean): Attempt =>
+    const { head, upload, unreadMs } = record;
+    const answerOf = (body: Buffer | Log, live = false) =>
       head === undefined || upload === undefined
-        ? wait
-        : { outcome: 'answered', answer: { token, head, upload, body, live } };
-    if ('body' in record) return answered(record.body, false);
-    if (record.log === undefined) return { outcome: 'lost' };
+        ? undefined
+        : { token, head, upload, body, live, unreadMs };
+    if ('body' in record) return { outcome: 'answered', answer: answerOf(record.body)! };
 
-    const { store, idempotencyRecords, now } = this.core;
-    const log = store.logs.at(work.owner, record.log, now);
+    const { store, now } = this.core;
+    const log = record.log === undefined ? undefined : store.logs.at(work.owner, record.log, now);
+    if (record.state === 'stopped') return { outcome: 'stopped', answer: log && answerOf(log) };
+    if (!log) return { outcome: 'lost' };
     const state = (await log.read(Infinity))?.state ?? 'broken';
-    if (state !== 'broken') return answered(log, state === 'open' && record.state === 'accepted');
-    // Work that has just been released takes its log with it, and may run again.
-    const current = local
-      ? local.record
-      : await idempotencyRecords.read(work.owner, work.id, now());
-    return current?.token === token ? { outcome: 'lost' } : wait;
+    if (state === 'open' || (state === 'ended' && record.state === 'done')) {
+      const answer = answerOf(log, record.state === 'accepted');
+      return answer ? { outcome: 'answered', answer } : wait;
+    }
+
+    // The log has moved on since the record was read. Work that was released takes its log with it
+    // and may run again, and work that was stopped ends its log though the answer is not whole.
+    const current = local ? local.record : await rules.records.read(work.owner, work.id, now());
+    if (current?.token !== token) return wait;
+    if (current.state !== record.state) return this.#judge(work, rules, current as Stored, local);
+    const answer = state === 'ended' && answerOf(log);
+    return answer ? { outcome: 'answered', answer } : { outcome: 'lost' };
   }
 
-  async #wait(work: Work, rules: Rules, first: Claim | string, client?: EventEmitter) {
-    let [waiting, woken, resume] = [true, false, () => {}];
-    const wake = () => ((woken = true), resume());
-    const dismiss = () => ((waiting = false), wake());
-    const leave = this.#room.enter(work, { wake, dismiss });
-    if (!leave) return { outcome: 'busy' } as const;
-    const deadline = setTimeout(dismiss, rules.waitMs);
-    client?.once('close', dismiss);
-    let rival = first;
-    let heard: Subscription | undefined;
-    let poll: NodeJS.Timeout | undefined;
-    let pollMs = FIRST_POLL_MS;
-    // A claim in this process may have moved on since it was judged.
-    woken = rival instanceof Claim;
-
-    try {
-      for (;;) {
-        if (typeof rival === 'string') {
-          heard ??= this.core.store.subscribe(nameOf(rival), wake);
-          poll = setTimeout(wake, pollMs);
-          pollMs = Math.min(2 * pollMs, SLOWEST_POLL_MS);
-        }
-        if (!woken) await new Promise<void>((resolve) => (resume = resolve));
-        clearTimeout(poll);
-        if (!waiting) return { outcome: 'busy' } as const;
-        woken = false;
-
-        const awaited = rival instanceof Claim && rival.record ? rival : undefined;
-        const local = awaited ?? this.#byId.get(work.id);
-        const attempt = await this.#attempt(work, rules, local, awaited !== undefined);
-        if (attempt.outcome !== 'wait') return attempt;
-        if (attempt.rival === rival) continue;
-        heard?.cancel();
-        [rival, heard, pollMs] = [attempt.rival, undefined, FIRST_POLL_MS];
+  async #wait<Result extends { outcome: string }>(
+    work: Work,
+    { waitMs }: Rules,
+    client: ServerResponse | undefined,
+    { rival }: Wait,
+    again: (awaited?: Claim) => Promise<Result | Wait>,
+  ): Promise<Exclude<Result, Wait> | { outcome: Obstacle }> {
+    const untilDecided = async (waiter: Waiter) => {
+      if (client && isClosed(client)) return undefined;
+      // A claim in this process may have moved on since it was judged.
+      if (rival instanceof Claim) waiter.wake();
+      while (await waiter.sleep(typeof rival === 'string' ? nameOf(rival) : undefined)) {
+        const attempt = await again(rival instanceof Claim && rival.record ? rival : undefined);
+        if (!('rival' in attempt)) return attempt as Exclude<Result, Wait>;
+        rival = attempt.rival;
       }
-    } finally {
-      leave();
-      heard?.cancel();
-      clearTimeout(deadline);
-      client?.off('close', dismiss);
-    }
+      return undefined;
+    };
+    const decided = await this.#upkeep.room.admit(work, waitMs, client, untilDecided);
+    return decided ?? { outcome: this.#dismissal() };
   }
 
-  readonly #onChange = (claim: Claim): void => {
-    const { id } = claim.lease.work;
-    if (claim.settled) {
-      this.#unsettled.get(claim)?.();
-      this.#unsettled.delete(claim);
-      if (this.#byId.get(id) === claim) this.#byId.delete(id);
-    } else if (claim.unsaved) void this.#retrySaves();
-    this.#room.wake(id);
-  };
-
-  #startTending(): void {
-    if (!this.#closed) this.#timer ??= setInterval(() => this.#tend(), RENEW_EVERY_MS).unref();
+  #dismissal(): 'draining' | 'busy' {
+    return this.core.draining ? 'draining' : 'busy';
   }
 
-  #tend(): void {
-    for (const claim of this.#unsettled.keys()) {
-      claim.expireIfDue();
-      if (this.core.store.shared) void claim.renew();
-    }
-    if (this.#unsettled.size > 0) return;
-    clearInterval(this.#timer);
-    this.#timer = undefined;
+  #localClaim({ id }: Work, token: string): Claim | undefined {
+    const claim = this.#upkeep.claimOf(id);
+    return claim?.lease.token === token ? claim : undefined;
   }
 
-  /** One save at a time probes the store, and the first that lands lets all the others follow. */
-  async #retrySaves(): Promise<void> {
-    if (this.#retrying) return;
-    this.#retrying = true;
-    for (let round = 0; ; round += 1) {
-      await sleep(RETRY_SAVE_MS, undefined, { ref: false });
-      const unsaved = [...this.#unsettled.keys()].filter((claim) => claim.unsaved);
-      const probe = unsaved[round % unsaved.length];
-      if (!probe || this.#closed) break;
-      await probe.renew();
-      if (!probe.unsaved) for (const claim of unsaved) if (claim.unsaved) void claim.renew();
-    }
-    this.#retrying = false;
+  /** Keeps the work from being given up as unread, until the returned function is called. */
+  #countReader(work: Work, token: string, unreadMs: number): () => void {
+    const claim = this.#localClaim(work, token);
+    if (claim) return claim.addReader();
+    const { store } = this.core;
+    const report = () => void store.publish(nameOf(token), 'reading').catch(() => {});
+    const timer = setInterval(report, Math.min(unreadMs / 4, 60_000)).unref();
+    report();
+    return () => {
+      clearInterval(timer);
+      report();
+    };
   }
+}
+
+function unavailable(error: unknown): { outcome: 'unavailable' } {
+  if (error instanceof StoreUnavailableError) return { outcome: 'unavailable' };
+  throw error;
 }

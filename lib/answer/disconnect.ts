@@ -28,6 +28,22 @@ export function cutOff(res: ServerResponse): void {
   res.destroy(streamOf(res.req) && new Error('The answer broke off.'));
 }
 
+/** `server.close()` ends only the connections that are idle at that moment, and waits for the rest. */
+export function closeConnectionAfter(res: ServerResponse): void {
+  const { socket } = res.req;
+  if (streamOf(res.req) || !(socket instanceof Socket)) return;
+  res.shouldKeepAlive = false;
+  // Its head may have promised to keep the connection already.
+  res.once('finish', () => socket.destroySoon());
+}
+
+/** Gives the request a socket of no consequence, for those who would destroy its real one. */
+export function hideSocket(req: IncomingMessage): Sink {
+  const sink = new Sink(req.socket);
+  Object.defineProperty(req, 'socket', { value: sink, writable: true });
+  return sink;
+}
+
 /**
  * Watches for the client to go, until the returned function is called. Every way to write a
  * response stops at a disconnect, so to hide one, the connection's last events are held back and
@@ -49,10 +65,9 @@ export function watchClient(res: ServerResponse, hooks: DisconnectHooks): () => 
     const hidden = !failed && transport.canHide(late) && hooks.hides();
     hooks.onDisconnect(hidden);
     if (!hidden) return;
-    const sink = new Sink(req.socket);
+    const sink = hideSocket(req);
     const show = connection.hold();
     sink.once('close', show);
-    Object.defineProperty(req, 'socket', { value: sink, writable: true });
     Object.defineProperty(res, 'writableNeedDrain', { value: false });
     transport.divert(sink, late);
     // The handler may be waiting for room that the old socket will never have.
@@ -115,8 +130,14 @@ function http2Transport(res: ServerResponse, stream: ServerHttp2Stream): Transpo
     writer[name] = (...args) => (diverted ? instead(diverted, args) : method.apply(res, args));
   };
   standIn('writeHead', () => fix('headersSent', true));
-  standIn('write', (sink, args) => (fix('headersSent', true), sink.write(...args)));
-  standIn('destroy', (sink, [error]) => (sink.destroy(), fix('errored', error)));
+  standIn('write', (sink, args) => {
+    fix('headersSent', true);
+    return sink.write(...args);
+  });
+  standIn('destroy', (sink, [error]) => {
+    sink.destroy();
+    return fix('errored', error);
+  });
   standIn('end', (sink, args) => {
     sink.write(...args);
     sink.destroy();

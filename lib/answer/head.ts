@@ -60,6 +60,10 @@ export function negotiatedCoding(headers: OutgoingHttpHeaders): string | undefin
   return coding && /accept-encoding/i.test(String(headers.vary)) ? coding : undefined;
 }
 
+export function hasBody(res: ServerResponse, status: number): boolean {
+  return status !== 204 && status !== 304 && res.req.method !== 'HEAD';
+}
+
 /** HTTP/2 has none, and Node warns whoever asks for it. */
 function hasPhrase(res: ServerResponse): boolean {
   return res.req.httpVersionMajor !== 2;

@@ -1,8 +1,13 @@
 import type { Core } from '../registry/core.js';
-import type { Change, Log, LogWriter, Written } from '../store/contract.js';
+import type { Change, Log, LogWriter, Records, Written } from '../store/contract.js';
 
-/** Shorter than the default `waitMs`, so that a waiting duplicate outlasts a killed instance. */
-export const LEASE_MS = 8000;
+/**
+ * How long a holder with no pulse has to renew its lease. With the pulse's own life it is shorter
+ * than the default `waitMs`, so that a waiting duplicate outlasts a killed instance.
+ */
+export const GRACE_MS = 5000;
+/** A record that nobody asks for lasts this long with no renewal, and so outlasts an outage. */
+export const LEASE_MS = 10 * 60_000;
 /** A private store dies with its process, so there the lease need never run out. */
 const PRIVATE_LEASE_MS = 365 * 24 * 3_600_000;
 /** Other instances learn of quicker work by their first few polls, so it publishes nothing. */
@@ -22,7 +27,10 @@ export interface Work {
 }
 
 export interface Rules {
+  records: Records;
   ttlMs: number;
+  /** How long work goes on with no reader. Default: `ttlMs`. */
+  unreadMs?: number;
   waitMs: number;
   maxKeysPerSession: number;
   maxResponseBytes: number;
@@ -32,13 +40,17 @@ export interface Rules {
  * The work's record in the store. `token` tells one lease from the next, `head` is the encoded
  * status and headers, and `upload` is the digest of a request body that was not parsed, or empty.
  */
-export type Stored = { token: string; request: string } & (
-  | { state: 'running' }
-  /** It took effect. Its log tells whether the answer is still coming, so no clock has to. */
-  | { state: 'accepted'; log?: string; head?: string; upload?: string }
-  | ({ state: 'done'; head: string; upload: string } & ({ body: Buffer } | { log: string }))
-  | { state: 'lost' }
-);
+export type Stored = { token: string; request: string; unreadMs?: number } &
+  /** `doubted`: its holder has no pulse, and the record is about to expire. */
+  (
+    | { state: 'running'; doubted?: 1 }
+    /** It took effect. Its log tells whether the answer is still coming, so no clock has to. */
+    | { state: 'accepted'; log?: string; head?: string; upload?: string }
+    | ({ state: 'done'; head: string; upload: string } & ({ body: Buffer } | { log: string }))
+    /** It was stopped on purpose. Its log, if it has one, ends where the answer was cut. */
+    | { state: 'stopped'; log?: string; head?: string; upload?: string }
+    | { state: 'lost' }
+  );
 
 /**
  * Names a lease's log, and its channel. There the lease says "changed" of its record, and other
@@ -46,6 +58,10 @@ export type Stored = { token: string; request: string } & (
  */
 export function nameOf(token: string): string {
   return `answer:${token}`;
+}
+
+export function instanceOf(token: string): string {
+  return token.split(':', 1)[0]!;
 }
 
 let serial = 0;
@@ -62,7 +78,7 @@ export class Lease {
     private readonly core: Core,
     readonly work: Work,
     readonly rules: Rules,
-    private readonly pinned: boolean,
+    readonly pinned: boolean,
   ) {
     this.token = `${core.instanceId}:${++serial}`;
     this.request = work.request;
@@ -88,7 +104,7 @@ export class Lease {
       written = await this.#put('absent', record, last);
     }
     if (written.outcome === 'unmet') this.held = false;
-    if (written.outcome === 'full' && (state === 'accepted' || state === 'done')) {
+    if (written.outcome === 'full' && state !== 'running' && state !== 'lost') {
       await this.save({ state: 'lost', token, request }, last);
     }
   }
@@ -96,13 +112,13 @@ export class Lease {
   async surrender(): Promise<void> {
     const { core, work, token } = this;
     const when = { field: 'token', is: token };
-    await core.idempotencyRecords.delete(work.owner, work.id, core.now(), when);
+    await this.rules.records.delete(work.owner, work.id, core.now(), when);
   }
 
   openLog(): LogWriter {
     const { session, tenant } = this.work;
     // With no record, only the duplicates that were waiting already can find it.
-    const ttlMs = this.held ? this.rules.ttlMs : LEASE_MS;
+    const ttlMs = this.held ? this.rules.ttlMs : GRACE_MS;
     const maxBytes = this.rules.maxResponseBytes;
     return this.log.open({ kind: 'bytes', maxBytes, ttlMs, session, tenant });
   }
@@ -117,12 +133,12 @@ export class Lease {
   #put(when: Change['when'], set: Stored, last: boolean): Promise<Written> {
     const { core, rules } = this;
     const { owner, id, session, tenant } = this.work;
-    const leaseMs = core.store.shared ? LEASE_MS : PRIVATE_LEASE_MS;
-    // Accepted work outlives its instance, or a crash would let it run again.
-    const ttlMs = (last ? 0 : leaseMs) + (set.state === 'running' ? 0 : rules.ttlMs);
+    // Accepted work outlives its instance by `ttlMs`, or a crash would let it run again.
+    const leaseMs = set.state === 'running' ? LEASE_MS : GRACE_MS + rules.ttlMs;
+    const ttlMs = last ? rules.ttlMs : core.store.shared ? leaseMs : PRIVATE_LEASE_MS;
     const pinned = !last && this.pinned;
     const maxPerSession = last ? rules.maxKeysPerSession : undefined;
     const change = { when, replace: true, set, ttlMs, pinned, session, tenant, maxPerSession };
-    return core.idempotencyRecords.write(owner, id, change, core.now());
+    return rules.records.write(owner, id, change, core.now());
   }
 }

@@ -1,11 +1,14 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import type { Claim } from './claim.js';
-import { type DisconnectHooks, watchClient } from './disconnect.js';
-import { encodeHead, headOf, type ResponseHead } from './head.js';
+import type { Claim, Worker } from './claim.js';
+import { closeConnectionAfter, cutOff, type DisconnectHooks, watchClient } from './disconnect.js';
+import { encodeHead, hasBody, headOf, type ResponseHead } from './head.js';
 import type { Upload } from './upload.js';
 
+/** With no client and nothing left to record, the handler gets this long to end the response. */
+const MAX_LINGER_MS = 10_000;
+
 type Method = (this: ServerResponse, ...args: unknown[]) => unknown;
-type Writer = Record<'writeHead' | 'write' | 'end', Method>;
+export type Writer = Record<'writeHead' | 'write' | 'end', Method>;
 type Chunk = string | Uint8Array;
 
 export interface RecorderOptions {
@@ -18,9 +21,18 @@ export interface RecorderOptions {
   upload: Upload | undefined;
 }
 
+const recorder = Symbol('recorder');
+type Recorded = ServerResponse & { [recorder]?: Recorder };
+
 /** Copies a response into its claim, and keeps the handler going when its client has gone. */
-export class Recorder implements DisconnectHooks {
-  #state: 'waiting' | 'recording' | 'over' = 'waiting';
+export class Recorder implements DisconnectHooks, Worker {
+  /** Holds back the end of the answer, from every reader, until its promise resolves. */
+  beforeEnd: (() => Promise<void>) | undefined;
+  onClientGone: (() => void) | undefined;
+  /** The response's methods as they were, which write to the client and record nothing. */
+  readonly direct: Writer;
+  /** `muted`: whatever the handler writes is dropped. */
+  #state: 'waiting' | 'recording' | 'over' | 'muted' = 'waiting';
   /** `hidden`: it has gone, but the handler cannot tell. `seen`: the handler may have given up. */
   #client: 'present' | 'hidden' | 'seen' = 'present';
   /** What `Content-Length` still promises. */
@@ -29,16 +41,30 @@ export class Recorder implements DisconnectHooks {
   #held: (() => unknown)[] | undefined;
   readonly #earlier: OutgoingHttpHeaders;
   readonly #unwatch: (() => void) | undefined;
+  /** The recorder of a guard that is mounted further on. A disconnect is hidden only once. */
+  #inner: Recorder | undefined;
+
+  static of(res: Recorded): Recorder | undefined {
+    return res[recorder];
+  }
 
   constructor(
-    private readonly res: ServerResponse,
-    private readonly claim: Claim,
+    private readonly res: Recorded,
+    readonly claim: Claim,
     private readonly options: RecorderOptions,
   ) {
     this.#earlier = res.getHeaders();
-    this.#unwatch = watchClient(res, this);
+    claim.worker = this;
+    const outer = res[recorder];
+    res[recorder] = this;
+    if (!outer) this.#unwatch = watchClient(res, this);
+    else {
+      outer.#inner = this;
+      if (outer.#client !== 'present') this.onDisconnect(outer.#client === 'hidden');
+    }
     const writer = res as unknown as Writer;
     const { writeHead, write, end } = writer;
+    this.direct = { writeHead, write, end };
     // V8 puts a function literal that is assigned to a property in its old generation, where it
     // would keep the whole request alive until a full collection. A bound function dies young.
     writer.writeHead = this.#writeHead.bind(this, writeHead);
@@ -52,9 +78,13 @@ export class Recorder implements DisconnectHooks {
     void upload.arrived.then(() => claim.setUpload(upload.digest));
   }
 
-  /** The handler can tell that its client has gone, so no answer of its would be kept. */
-  get cancelled(): boolean {
-    return this.#client === 'seen';
+  get client(): 'present' | 'hidden' | 'seen' {
+    return this.#client;
+  }
+
+  /** The client has yet to get some of what `Content-Length` promised. */
+  get short(): boolean {
+    return this.#owed > 0 && this.#owed < Infinity;
   }
 
   hides(): boolean {
@@ -62,10 +92,33 @@ export class Recorder implements DisconnectHooks {
   }
 
   onDisconnect(hidden: boolean): void {
-    if (!hidden) return this.#onClose();
-    this.#client = 'hidden';
-    this.claim.onReleased = () => this.#closeAfter(0);
-    this.claim.removeReader();
+    this.#inner?.onDisconnect(hidden);
+    if (hidden) {
+      this.#client = 'hidden';
+      this.claim.removeReader();
+    } else this.#onClose();
+    this.onClientGone?.();
+  }
+
+  onReleased(): void {
+    if (this.#client === 'hidden') this.#closeAfter(0);
+  }
+
+  onDrain(): void {
+    closeConnectionAfter(this.res);
+  }
+
+  onHalt(): void {
+    this.mute();
+    cutOff(this.res);
+  }
+
+  /** Drops all that the handler writes from now on. The caller ends the claim and the response. */
+  mute(): void {
+    this.#state = 'muted';
+    this.#unwatch?.();
+    this.#inner?.mute();
+    void this.#inner?.claim.lose();
   }
 
   #writeHead(writeHead: Method, ...args: unknown[]): unknown {
@@ -81,6 +134,7 @@ export class Recorder implements DisconnectHooks {
 
   #write(write: Method, ...args: unknown[]): unknown {
     const { res, claim } = this;
+    if (this.#state === 'muted') return false;
     const chunk = chunkOf(args);
     if (chunk !== undefined && this.#records(chunk)) {
       if (this.#owed > 0) claim.append(chunk);
@@ -96,8 +150,10 @@ export class Recorder implements DisconnectHooks {
 
   #end(end: Method, ...args: unknown[]): unknown {
     const { res } = this;
+    if (this.#state === 'muted') return res;
     const chunk = !args[0] || typeof args[0] === 'function' ? '' : chunkOf(args);
     if (chunk !== undefined && this.#records(chunk)) this.#finish(chunk, true);
+    else if (chunk !== undefined && this.beforeEnd) this.#holdUntil(this.#announceEnd(), chunk);
     if (!this.#held) return end.apply(res, args);
 
     Object.defineProperty(res, 'writableEnded', { value: true, configurable: true });
@@ -135,14 +191,30 @@ export class Recorder implements DisconnectHooks {
   }
 
   #finish(chunk: Chunk, ending: boolean): void {
-    const { res, claim } = this;
     const { upload, shared } = this.options;
-    const short = this.#owed > 0 && this.#owed < Infinity;
-    const stored = short ? claim.lose() : upload ? this.#endAfter(upload, chunk) : claim.end(chunk);
+    const holds = shared || upload || this.beforeEnd;
+    const stored = this.beforeEnd
+      ? this.#announceEnd().then(() => this.#store(chunk))
+      : this.#store(chunk);
     this.#stop();
-    if (!shared && !upload) return;
+    if (holds) this.#holdUntil(stored, ending ? chunk : undefined);
+  }
 
-    if (!res.headersSent) commitHead(res, ending ? chunk : undefined);
+  #announceEnd(): Promise<void> {
+    const { beforeEnd } = this;
+    this.beforeEnd = undefined;
+    return beforeEnd!();
+  }
+
+  #store(chunk: Chunk): Promise<void> {
+    const { upload } = this.options;
+    if (this.short) return this.claim.lose();
+    return upload ? this.#endAfter(upload, chunk) : this.claim.end(chunk);
+  }
+
+  #holdUntil(stored: Promise<void>, wholeBody: Chunk | undefined): void {
+    const { res } = this;
+    if (!res.headersSent) commitHead(res, wholeBody);
     const held: (() => unknown)[] = (this.#held = []);
     stored
       .then(() => {
@@ -167,7 +239,7 @@ export class Recorder implements DisconnectHooks {
 
   /** The handler can see that its response is over, so what it has written may be cut short. */
   #onClose(): void {
-    if (this.#state === 'over' || this.#client === 'seen') return;
+    if (this.#state === 'over' || this.#state === 'muted' || this.#client === 'seen') return;
     if (this.#client === 'present') this.claim.removeReader();
     this.#client = 'seen';
     if (this.#state === 'recording') this.#giveUp('lose');
@@ -183,10 +255,9 @@ export class Recorder implements DisconnectHooks {
   #stop(): void {
     this.#state = 'over';
     this.#unwatch?.();
-    if (this.#client === 'hidden') this.#closeAfter(this.claim.lease.rules.waitMs);
+    if (this.#client === 'hidden') this.#closeAfter(MAX_LINGER_MS);
   }
 
-  /** With no client and nothing left to record, the handler gets this long to end the response. */
   #closeAfter(ms: number): void {
     const { res } = this;
     const timer = setTimeout(() => res.writableEnded || res.destroy(), ms).unref();
@@ -206,10 +277,6 @@ function commitHead(res: ServerResponse, wholeBody: Chunk | undefined): void {
     res.setHeader('Content-Length', Buffer.byteLength(wholeBody));
   }
   res.writeHead(res.statusCode);
-}
-
-function hasBody(res: ServerResponse, status: number): boolean {
-  return status !== 204 && status !== 304 && res.req.method !== 'HEAD';
 }
 
 /** What `write` or `end` was given, as UTF-8 text or bytes. Undefined if Node will refuse it. */

@@ -1,14 +1,13 @@
 import type { NextFunction, Request, Response } from 'express';
-import { type Body, bodyOf, isSmallJson, peekAt, withFiles } from '../answer/body.js';
+import { type Body, bodyOf, holdBody, isSmallJson, peekAt, withFiles } from '../answer/body.js';
 import type { Claim } from '../answer/claim.js';
 import type { Answer } from '../answer/claims.js';
-import { cutOff, isClosed } from '../answer/disconnect.js';
+import { isClosed } from '../answer/disconnect.js';
 import { fingerprint, splitUrl } from '../answer/fingerprint.js';
 import type { Work } from '../answer/lease.js';
 import { Recorder } from '../answer/recorder.js';
-import { replay } from '../answer/replay.js';
+import { isAnswerable, replay, sendRefusal } from '../answer/replay.js';
 import { Upload } from '../answer/upload.js';
-import { sendProblem } from '../http/respond.js';
 import type { Refusal } from '../refusal.js';
 import { isLocal } from '../registry/address.js';
 import { stoppedRequests } from '../registry/budget.js';
@@ -46,7 +45,7 @@ export class GuardedRequest {
     const { settings, req, res } = this;
     const field = !settings.key && settings.bodyField;
     let body = bodyOf(req);
-    if (body.state === 'unread' && req.readableFlowing) this.#holdUp();
+    if (body.state === 'unread') this.next = holdBody(req, res, this.next);
     const given = settings.key ? await this.#ownKey() : keyInHeader(req, settings.header);
     // With no key yet, only JSON is waited for, since it may hold one.
     const compared = given !== undefined && !settings.fingerprint;
@@ -101,7 +100,10 @@ export class GuardedRequest {
 
     let kept = false;
     req.idempotency = {
-      keep: () => ((kept = true), claim.keep()),
+      keep() {
+        kept = true;
+        claim.keep();
+      },
       release: () => void claim.release(),
     };
     const recorder = new Recorder(res, claim, {
@@ -110,13 +112,13 @@ export class GuardedRequest {
       shared: settings.core.store.shared,
       upload,
     });
-    if (recorder.cancelled) void claim.release();
+    if (recorder.client === 'seen') void claim.release();
     else this.next();
   }
 
   #remembers(status: number): boolean {
     const { remember, core } = this.settings;
-    // floodGuard's refusal describes the moment, and the write behind it has not run.
+    // Another guard's refusal describes the moment, and the write behind it has not run.
     if (stoppedRequests.has(this.req)) return false;
     try {
       return remember ? remember(status) : status < 400;
@@ -134,12 +136,9 @@ export class GuardedRequest {
       await upload.arrived;
       if (upload.digest !== answer.upload) return this.#refuse(OBSTACLES.mismatch);
     }
-    if (!this.#answerable) return;
-    if (answer.live) {
-      const leave = settings.claims.follow(work, settings, answer, () => cutOff(res));
-      if (!leave) return this.#refuse(OBSTACLES.busy);
-      res.once('close', leave);
-    }
+    if (!isAnswerable(res)) return;
+    const obstacle = settings.claims.follow(work, settings, answer, res);
+    if (obstacle) return this.#refuse(OBSTACLES[obstacle]);
     reportReplay(settings.core, answer.live, this.caller, req);
     res.setHeader('Idempotent-Replayed', 'true');
     await replay(res, answer);
@@ -147,26 +146,9 @@ export class GuardedRequest {
 
   #refuse(refusal: Refusal): void {
     const { req, res } = this;
-    if (!this.#answerable) return;
+    if (!isAnswerable(res)) return;
     reportRefusal(this.settings.core, refusal, this.caller, req);
-    // The Stripe, OpenAI and Anthropic SDKs would otherwise retry every 409 and 5xx.
-    const retry = String(refusal.retryAfterMs !== undefined);
-    res.setHeader('X-Should-Retry', retry);
-    res.setHeader('Stripe-Should-Retry', retry);
-    sendProblem(res, refusal);
-  }
-
-  /** While we waited, the client may have gone, or a time-out may have answered it. */
-  get #answerable(): boolean {
-    return !isClosed(this.res) && !this.res.headersSent;
-  }
-
-  /** A body that earlier middleware has set flowing would pass the app by while we wait. */
-  #holdUp(): void {
-    const { req, res, next } = this;
-    req.pause();
-    res.once('finish', () => req.resume());
-    this.next = (error?: unknown) => (req.resume(), next(error));
+    sendRefusal(res, refusal);
   }
 
   #warnOfHiddenKey(field: string): void {

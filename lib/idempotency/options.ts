@@ -82,5 +82,5 @@ export type IdempotencySettings = ReturnType<typeof parseIdempotencyOptions>;
 
 export function parseIdempotencyOptions(options: IdempotencyKeyOptions | undefined) {
   const { registry: core, ...given } = parseOptions('idempotencyKey', schema, options);
-  return { ...given, core, claims: core.part(Claims) };
+  return { ...given, core, claims: core.part(Claims), records: core.idempotencyRecords };
 }

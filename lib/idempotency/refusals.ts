@@ -1,7 +1,7 @@
 import type { IncomingMessage } from 'node:http';
 import type { Obstacle } from '../answer/claims.js';
 import { MAX_DEPTH } from '../answer/fingerprint.js';
-import { Refusal } from '../refusal.js';
+import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import type { Caller } from '../registry/caller.js';
 import type { Core } from '../registry/core.js';
 
@@ -25,7 +25,12 @@ export const BODY_CONSUMED = new Refusal(
     'Mount idempotencyKey() before it.',
 );
 
-export const OBSTACLES: Record<Obstacle, Refusal> = {
+export const OBSTACLES: Record<Obstacle | 'stopped', Refusal> = {
+  draining: SHUTTING_DOWN,
+  stopped: new Refusal(
+    'idempotency_not_replayable',
+    'The turn with this idempotency key was stopped. To ask again, use a new key.',
+  ),
   busy: new Refusal(
     'idempotency_in_progress',
     'A request with this idempotency key is still running. Retry with the same key.',
