@@ -1,0 +1,99 @@
+import { once } from 'node:events';
+import { describe, expect, test } from '@jest/globals';
+import { manualTending } from '../idempotency/stores.js';
+import { ANN, disconnect, eventually, runsAnew, streaming, twoInstances } from './chat-app.js';
+
+describe('with the store down', () => {
+  test('a new turn gets 503, and a running one goes on and is free afterwards', async () => {
+    const { one, two } = await twoInstances();
+    const { client, res } = await streaming(one);
+    one.link.down = true;
+    const refused = await one.prompt('hi', { session: 't' }).done;
+    expect(refused).toMatchObject({ status: 503, code: 'store_unavailable' });
+    res.end('two');
+    expect((await client.done).text).toBe('one;two');
+    one.link.down = false;
+    await eventually(async () => (await two.turns.run(ANN, () => 1)).outcome === 'ran');
+  });
+
+  test('a turn that was missed meanwhile is joined afterwards, and does not run again', async () => {
+    const { one, two } = await twoInstances();
+    const { client, res } = await streaming(one);
+    await disconnect(client, res);
+    one.link.down = true;
+    await Promise.all([once(res, 'close'), res.end('two')]);
+    one.link.down = false;
+    await eventually(async () => (await two.turns.run(ANN, () => 1)).outcome === 'ran');
+    expect((await two.prompt().done).text).toBe('one;two');
+  });
+
+  test('a turn can be stopped on its own instance', async () => {
+    const { one } = await twoInstances();
+    const { client } = await streaming(one);
+    one.link.down = true;
+    expect(await one.stop()).toEqual({ stopped: true });
+    expect((await client.done).text).toBe('one;');
+  });
+});
+
+test("a silent instance's turn frees its session and its share of the limit", async () => {
+  const { one, two } = await twoInstances({ maxTurnsPerPrincipal: 1 });
+  manualTending();
+  await streaming(one);
+  one.link.down = true;
+  one.clock.advance(3000);
+  const ticking = setInterval(() => one.clock.advance(1000), 5);
+  expect(await runsAnew(two, 'other').finally(() => clearInterval(ticking))).toBe(true);
+});
+
+describe('while the registry closes', () => {
+  test('the running turn ends, and readers and waiting prompts are sent elsewhere', async () => {
+    const { one, two } = await twoInstances({ onBusy: 'queue' });
+    const { client, res } = await streaming(one);
+    const reader = one.resume();
+    await reader.until('one;');
+    const queued = one.prompt();
+    await one.decided('turn_queued');
+    const closed = one.registry.close();
+    await expect(reader.done).rejects.toThrow('aborted');
+    for (const { done } of [queued, one.prompt('hi', { session: 't' }), one.resume()]) {
+      expect(await done).toMatchObject({ status: 503, code: 'shutting_down' });
+    }
+    expect((await one.turns.run(ANN, () => 1)).code).toBe('shutting_down');
+    const elsewhere = two.resume();
+    await elsewhere.until('one;');
+    res.end('two');
+    await closed;
+    for (const { done } of [client, elsewhere]) expect((await done).text).toBe('one;two');
+    expect([one.reasons(), two.warnings]).toEqual([['finished'], []]);
+  });
+
+  test.each(['one', 'two'])(
+    'Stop through instance %s works, and onEnd is waited for',
+    async (name) => {
+      const order = [];
+      const onEnd = () =>
+        new Promise((resolve) => setTimeout(resolve, 20)).then(() => order.push('saved'));
+      const apps = await twoInstances({ onEnd });
+      await streaming(apps.one);
+      const closed = apps.one.registry.close().then(() => order.push('closed'));
+      expect(await apps[name].stop()).toEqual({ stopped: true });
+      await closed;
+      expect(order).toEqual(['saved', 'closed']);
+    },
+  );
+
+  test('at the time limit, turns are aborted and cut, and their sessions are free', async () => {
+    const { one, two } = await twoInstances();
+    const { client, turn } = await streaming(one);
+    const reader = two.resume();
+    await reader.until('one;');
+    const plain = one.turns.run({ ...ANN, session: 't' }, () => new Promise(() => {}));
+    await eventually(async () => (await one.registry.snapshot()).turns.running === 2);
+    await one.registry.close({ timeoutMs: 1 });
+    for (const { done } of [client, reader]) await expect(done).rejects.toThrow('aborted');
+    expect([turn.signal.aborted, one.reasons()]).toEqual([true, ['shutdown', 'shutdown']]);
+    expect(await plain).toEqual({ outcome: 'stopped', reason: 'shutdown' });
+    expect(await runsAnew(two)).toBe(true);
+  });
+});

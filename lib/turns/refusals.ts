@@ -1,0 +1,67 @@
+import type { IncomingMessage } from 'node:http';
+import type { Obstacle } from '../answer/claims.js';
+import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../refusal.js';
+import type { Caller } from '../registry/caller.js';
+import type { DecisionDetails } from '../registry/decisions.js';
+import { StoreUnavailableError } from '../store/contract.js';
+import type { TurnSettings } from './options.js';
+
+const RETRY = { retryAfterMs: 1000 };
+
+export const SESSION_MISSING = new Refusal(
+  'turn_session_missing',
+  'This request names no session. Send one, or tell turnGuard where it is with the "session" option.',
+);
+export const QUERY_INVALID = new Refusal(
+  'turn_query_invalid',
+  '"turn" is the value of one Turn-Id header, and "offset" is one whole number of bytes.',
+);
+export const IN_PROGRESS = new Refusal(
+  'turn_in_progress',
+  'A turn is running in this session. Wait for its end, or stop it.',
+  RETRY,
+);
+export const QUEUE_FULL = new Refusal(
+  'turn_queue_full',
+  'Too many prompts are waiting in this session. This one did not run.',
+  RETRY,
+);
+export const STOPPED = new Refusal('turn_stopped', 'This turn was stopped. Do not retry.');
+
+const NOT_RESUMABLE = new Refusal(
+  'turn_not_resumable',
+  'The answer of this turn broke off, or was too large to keep (see maxResponseBytes).',
+);
+
+export const OBSTACLES: Record<Obstacle, Refusal> = {
+  busy: new Refusal('too_many_readers', 'Too many of your requests are reading turns.', RETRY),
+  lost: NOT_RESUMABLE,
+  mismatch: NOT_RESUMABLE,
+  'too-many': new Refusal(
+    'too_many_turns',
+    'Too many of your turns are running (see maxTurnsPerPrincipal). This one did not run.',
+    RETRY,
+  ),
+  full: new Refusal(
+    'turn_store_full',
+    'Running turns fill the store (see maxTurnBytes). This one did not run.',
+    RETRY,
+  ),
+  draining: SHUTTING_DOWN,
+  unavailable: storeUnavailable(),
+};
+
+/** Turns an outage into its refusal, and throws any other fault on. */
+export function refusalFor(error: unknown): Refusal {
+  if (error instanceof StoreUnavailableError) return OBSTACLES.unavailable;
+  throw error;
+}
+
+export function report(
+  { core, name }: TurnSettings,
+  details: Pick<DecisionDetails, 'action' | 'code' | 'turn'>,
+  caller: Caller,
+  req?: IncomingMessage,
+): void {
+  core.decisions.report({ part: 'turns', guard: name, ...details }, caller, req);
+}

@@ -1,0 +1,72 @@
+import type { RefusalCode } from '../codes.js';
+import type { Refusal } from '../refusal.js';
+import type { CallerLike } from '../registry/caller.js';
+import { Admission, callerOf } from './admit.js';
+import type { StopReason, TurnSettings } from './options.js';
+import { IN_PROGRESS, report, SESSION_MISSING } from './refusals.js';
+import type { Turn } from './turn.js';
+
+/** How long stopped work may take to settle before its session is free all the same. */
+const SETTLE_MS = 5000;
+
+export interface TurnContext {
+  id: string;
+  /** Aborts when the turn is stopped, and never because its client has gone. */
+  signal: AbortSignal;
+}
+
+export type TurnResult<Value> =
+  | { outcome: 'ran'; value: Value }
+  /** `value` is what the work returned after it was stopped, if it did so in time. */
+  | { outcome: 'stopped'; reason: StopReason; value?: Value }
+  | {
+      outcome: 'refused';
+      code: RefusalCode;
+      status: number;
+      detail: string;
+      /** Only a refusal that has this is worth a retry. */
+      retryAfterMs?: number;
+    };
+
+export async function runTurn<Value>(
+  settings: TurnSettings,
+  source: CallerLike,
+  work: (turn: TurnContext) => Value | PromiseLike<Value>,
+): Promise<TurnResult<Value>> {
+  const caller = await callerOf(settings, source);
+  const refuse = ({ code, status, detail, retryAfterMs }: Refusal): TurnResult<Value> => {
+    report(settings, { action: 'refuse', code }, caller);
+    return { outcome: 'refused', code, status, detail, ...(retryAfterMs && { retryAfterMs }) };
+  };
+  if (caller.session === undefined) return refuse(SESSION_MISSING);
+  const entry = await new Admission(settings, { caller, answer: 'none' }).decide();
+  if (entry.outcome !== 'begun') return refuse('refusal' in entry ? entry.refusal : IN_PROGRESS);
+
+  const { turn } = entry;
+  const settled = await settle(turn, async () => work({ id: turn.id, signal: turn.signal }));
+  const { stopped } = turn;
+  await turn.end(stopped ?? (settled && 'error' in settled ? 'failed' : 'finished'));
+  if (stopped) {
+    return { outcome: 'stopped', reason: stopped, ...(settled && 'value' in settled && settled) };
+  }
+  if ('error' in settled!) throw settled.error;
+  return { outcome: 'ran', value: settled!.value };
+}
+
+/** Undefined for work that was stopped and has not settled in time. */
+function settle<Value>(turn: Turn, work: () => Promise<Value>) {
+  return new Promise<{ value: Value } | { error: unknown } | undefined>((resolve) => {
+    let timer: NodeJS.Timeout | undefined;
+    const onStop = () => {
+      timer = setTimeout(resolve, turn.stopped === 'shutdown' ? 0 : SETTLE_MS, undefined);
+    };
+    if (turn.stopped) return resolve(undefined);
+    turn.signal.addEventListener('abort', onStop);
+    void work()
+      .then(
+        (value) => resolve({ value }),
+        (error: unknown) => resolve({ error }),
+      )
+      .then(() => clearTimeout(timer));
+  });
+}

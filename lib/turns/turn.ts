@@ -1,0 +1,219 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Claim } from '../answer/claim.js';
+import { isDropped } from '../answer/upkeep.js';
+import type { DecisionCode } from '../codes.js';
+import type { Caller } from '../registry/caller.js';
+import type { Core, Dropped, Part, Snapshot } from '../registry/core.js';
+import type { Records, Subscription } from '../store/contract.js';
+import { Headcount } from './headcount.js';
+import { JOINABLE_MS, type Line, type Place } from './line.js';
+import { type StopReason, type TurnEndReason, turnRecords, type TurnSettings } from './options.js';
+import { report } from './refusals.js';
+import { channelOf, type Ticket, watchTicket } from './ticket.js';
+
+const RENEW_EVERY_MS = 10_000;
+const RETRY_MS = 100;
+const CLOSE_GRACE_MS = 2000;
+
+const STOP_CODES: Partial<Record<StopReason, DecisionCode>> = {
+  stopped: 'turn_stopped',
+  'session-ended': 'turn_stopped',
+  interrupted: 'turn_interrupted',
+  abandoned: 'turn_abandoned',
+  shutdown: 'shutting_down',
+};
+
+/** One turn in this process, from when it takes a place in its session until it leaves. */
+export class Turn {
+  readonly id: string;
+  readonly signal: AbortSignal;
+  /** Why it was stopped, once it has been. */
+  stopped: StopReason | undefined;
+  #phase:
+    | { state: 'waiting' }
+    | { state: 'running'; uncount: () => Promise<void> }
+    | { state: 'ended'; freed: Promise<void> } = { state: 'waiting' };
+  readonly #stopping = new AbortController();
+  readonly #turns: Turns;
+
+  constructor(
+    readonly settings: TurnSettings,
+    readonly caller: Caller,
+    readonly line: Line,
+    readonly place: Place,
+    readonly ticket: Claim,
+  ) {
+    this.id = place.id;
+    this.signal = this.#stopping.signal;
+    this.#turns = settings.core.part(Turns);
+    this.#turns.add(this);
+  }
+
+  get state(): 'waiting' | 'running' | 'ended' {
+    return this.#phase.state;
+  }
+
+  /** `uncount` gives back its share of `maxTurnsPerPrincipal`. */
+  begin(uncount: () => Promise<void>): void {
+    this.#phase = { state: 'running', uncount };
+  }
+
+  /** Aborts the signal. Whoever runs the turn hears that, and ends it. */
+  stop(reason: StopReason): void {
+    if (this.stopped || this.state === 'ended') return;
+    this.stopped = reason;
+    const code = this.state === 'running' && STOP_CODES[reason];
+    if (code) report(this.settings, { action: 'stop', code, turn: this.id }, this.caller);
+    this.#stopping.abort(new DOMException(`The turn has ended: ${reason}.`, 'AbortError'));
+  }
+
+  /** Frees the session, and never rejects. `missed`: its answer is whole, but its client has gone. */
+  end(reason: TurnEndReason, missed = false): Promise<void> {
+    const phase = this.#phase;
+    if (phase.state === 'ended') return phase.freed;
+    const began = phase.state === 'running';
+    const freed = this.#free(began ? phase.uncount : undefined, missed);
+    this.#phase = { state: 'ended', freed };
+    void Promise.all([freed, began && this.#tellApp(reason)]).then(() => this.#turns.remove(this));
+    return freed;
+  }
+
+  /** Resolves to whether the same request can now join this turn, if any ever could. */
+  async markMissed(): Promise<boolean> {
+    try {
+      if (this.place.request !== undefined) await this.line.markMissed(this.place);
+      return true;
+    } catch {
+      return false;
+    }
+  }
+
+  renew(): void {
+    if (this.state === 'running')
+      this.line.renew(this.place, this.ticket.lease.pinned).catch(ignore);
+  }
+
+  /** A retry that finds the session free must also find the turn that it missed. */
+  async #free(uncount: (() => Promise<void>) | undefined, missed: boolean): Promise<void> {
+    const [marked] = await Promise.all([!missed || this.markMissed(), uncount?.()]);
+    if (marked) await this.#leave(uncount !== undefined);
+    else void this.#leaveAfterOutage();
+  }
+
+  async #leaveAfterOutage(): Promise<void> {
+    for (let waited = 0; waited < JOINABLE_MS && !this.ticket.settled; waited += RETRY_MS) {
+      await sleep(RETRY_MS, undefined, { ref: false });
+      if (await this.markMissed()) break;
+    }
+    await this.#leave(true);
+  }
+
+  async #leave(began: boolean): Promise<void> {
+    const { ticket, line, place, settings } = this;
+    const left = line.leave(place, ticket.lease.pinned).catch(ignore);
+    await Promise.all([began ? ticket.end() : ticket.release(), left]);
+    settings.core.store.publish(channelOf(this.id), 'over').catch(ignore);
+  }
+
+  async #tellApp(reason: TurnEndReason): Promise<void> {
+    const { onEnd, core } = this.settings;
+    try {
+      await onEnd?.({ id: this.id, caller: this.caller, reason });
+    } catch (error) {
+      core.warnings.fault('turn_end_failed', '"onEnd" threw', error);
+    }
+  }
+}
+
+/** The turns in this process, and the ways in which others reach them. */
+export class Turns implements Part {
+  readonly headcount: Headcount;
+  /** A turn stays here until its session is free and `onEnd` has settled. */
+  readonly #byId = new Map<string, Turn>();
+  readonly #stops: Subscription;
+  readonly #records: Records;
+  #timer: NodeJS.Timeout | undefined;
+  #onEmpty: (() => void) | undefined;
+
+  constructor(private readonly core: Core) {
+    this.headcount = new Headcount(core);
+    this.#records = turnRecords(core);
+    this.#stops = core.store.subscribe(`turns:${core.instanceId}`, (message) => {
+      const [id, reason] = JSON.parse(message) as [string, StopReason];
+      this.#byId.get(id)?.stop(reason);
+    });
+  }
+
+  add(turn: Turn): void {
+    this.#byId.set(turn.id, turn);
+    this.#timer ??= setInterval(() => this.#renew(), RENEW_EVERY_MS).unref();
+  }
+
+  remove(turn: Turn): void {
+    this.#byId.delete(turn.id);
+    if (this.#byId.size === 0) this.#onEmpty?.();
+  }
+
+  running(): Turn[] {
+    return [...this.#byId.values()].filter(({ state }) => state === 'running');
+  }
+
+  /** Stops a turn on any instance, and resolves once it is over or `signal` has aborted. */
+  stop(settings: TurnSettings, owner: string, id: string, reason: StopReason, signal: AbortSignal) {
+    // A message may be lost, so it is sent again at each look.
+    const ask = async ({ instance }: Ticket) => {
+      if (instance === this.core.instanceId) this.#byId.get(id)?.stop(reason);
+      else await this.core.store.publish(`turns:${instance}`, JSON.stringify([id, reason]));
+      return true;
+    };
+    return watchTicket(settings, owner, id, ask, signal);
+  }
+
+  endSession(dropped: Dropped): void {
+    for (const turn of this.#byId.values()) {
+      if (isDropped(turn.caller, dropped)) turn.stop('session-ended');
+    }
+  }
+
+  forget(dropped: Dropped): void {
+    this.endSession(dropped);
+  }
+
+  reset(): void {
+    for (const turn of this.#byId.values()) turn.stop('session-ended');
+  }
+
+  async report(snapshot: Snapshot): Promise<void> {
+    const usage = await this.#records.usage(this.core.now());
+    snapshot.turns = { ...usage, running: this.running().length };
+  }
+
+  drain(): Promise<void> {
+    for (const turn of this.#byId.values()) if (turn.state === 'waiting') turn.stop('shutdown');
+    return this.#untilEmpty();
+  }
+
+  /** `onEnd` gets a moment to save what was stopped, before the app closes its own connections. */
+  async close(): Promise<void> {
+    clearInterval(this.#timer);
+    this.#stops.cancel();
+    for (const turn of this.#byId.values()) turn.stop('shutdown');
+    const waiting = new AbortController();
+    await Promise.race([this.#untilEmpty(), sleep(CLOSE_GRACE_MS, undefined, waiting)]);
+    waiting.abort();
+  }
+
+  #untilEmpty(): Promise<void> {
+    return new Promise((resolve) => (this.#byId.size > 0 ? (this.#onEmpty = resolve) : resolve()));
+  }
+
+  #renew(): void {
+    this.headcount.renew();
+    for (const turn of this.#byId.values()) turn.renew();
+    if (this.#byId.size > 0 || !this.headcount.idle) return;
+    clearInterval(this.#timer);
+    this.#timer = undefined;
+  }
+}
+
+function ignore(): void {}
