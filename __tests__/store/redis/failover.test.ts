@@ -1,5 +1,9 @@
+import { once } from 'node:events';
+import { connect as connectSocket, createServer } from 'node:net';
+import { pipeline } from 'node:stream';
 import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
 import { Redis } from 'ioredis';
+import { createSentinel } from 'redis';
 import { redisStore } from 'sessionward/redis';
 import { connect } from '../../support/redis-clients.js';
 import { describeRedis, LIBRARIES, startCluster, startRedis, until } from '../../support/redis.js';
@@ -30,7 +34,7 @@ describeRedis('a failover, with a client at its defaults,', () => {
     };
   }
 
-  describe('by Sentinel', () => {
+  describe.each(LIBRARIES)('by Sentinel, through %s,', (library) => {
     let master, replica, sentinel, app;
     const holds = async (server, key) => (await server.command('KEYS', `*"${key}"*`)).length > 0;
 
@@ -43,12 +47,15 @@ describeRedis('a failover, with a client at its defaults,', () => {
       await until(async () =>
         /link-status,ok/.test(await sentinel.command('SENTINEL', 'REPLICAS', 'm')),
       );
-      const client = new Redis({
-        sentinels: [{ host: '127.0.0.1', port: sentinel.port }],
-        name: 'm',
-      });
-      cleanups.push(() => client.disconnect());
-      app = await open(client.on('error', () => {}));
+      const sentinels = [{ host: '127.0.0.1', port: sentinel.port }];
+      const client =
+        library === 'ioredis'
+          ? new Redis({ sentinels, name: 'm' })
+          : createSentinel({ sentinelRootNodes: sentinels, name: 'm' });
+      client.on('error', () => {});
+      if (library === 'node-redis') await client.connect();
+      cleanups.push(() => (library === 'ioredis' ? client.disconnect() : client.destroy()));
+      app = await open(client);
       await until(() => app.write('alice', 'before'));
     });
 
@@ -62,13 +69,37 @@ describeRedis('a failover, with a client at its defaults,', () => {
       await app.hears('after');
     });
 
-    test('is followed when the old master hangs', async () => {
-      master.freeze();
+    test.each([
+      ['hangs', 'freeze'],
+      ['dies', 'close'],
+    ])('is followed when the old master %s', async (_, fail) => {
+      await master[fail]();
       await until(() => app.write('alice', 'after'));
       expect(await holds(replica, 'after')).toBe(true);
       await app.hears('after');
     });
   });
+
+  test.each(LIBRARIES)(
+    'behind one address is followed by %s, once the old master is demoted',
+    async (library) => {
+      const [former, successor] = [closing(await startRedis()), closing(await startRedis())];
+      let master = former;
+      const address = createServer((near) => {
+        pipeline(near.setMaxListeners(20), connectSocket(master.port, '127.0.0.1'), near, () => {});
+      });
+      await once(closing(address).listen(0, '127.0.0.1'), 'listening');
+      const { client, disconnect } = await connect(library, address.address());
+      cleanups.push(disconnect);
+      const app = await open(client);
+      await until(() => app.write('alice', 'before'));
+      master = successor;
+      await former.command('REPLICAOF', '127.0.0.1', successor.port);
+      await until(() => app.write('alice', 'after'));
+      expect(await successor.command('KEYS', '*"after"*')).toHaveLength(1);
+      await app.hears('after');
+    },
+  );
 
   test.each(LIBRARIES)(
     'in a Cluster is followed by %s when the old master hangs',

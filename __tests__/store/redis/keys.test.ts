@@ -5,6 +5,7 @@ import { BATCH } from '../../../lib/store/redis/lua/script.js';
 import { shardsFor } from '../../../lib/store/redis/shards.js';
 import { describeRedis, LIBRARIES, startCluster, until, useRedis } from '../../support/redis.js';
 import { AWKWARD_TEXT } from '../contract/awkward-text.js';
+import { unreliable } from './unreliable.js';
 
 const ttlMs = 3_600_000;
 const chargeOf = (owner, key = 'agent') => ({
@@ -18,13 +19,17 @@ const chargeOf = (owner, key = 'agent') => ({
 });
 
 const operationsOf = ({ args }) =>
-  Array.from(args[2].matchAll(/\["(\w+)",\d+,\d+/g), ([, name]) => name);
+  Array.from(String(args[2]).matchAll(/\["(\w+)",\d+,\d+/g), ([, name]) => name);
 
 async function useEverything(store) {
   const records = store.records('test', { maxEntries: 3 });
   const log = (key) => store.logs.at('alice', key, Date.now);
   await store.subscribe('news', () => {}).ready;
   await store.publish('news', 'hello');
+  for (const length of [20_000, 200_000]) {
+    await records.write('alice', 'large', { set: { text: 'x'.repeat(length) }, ttlMs }, 0);
+    await records.read('alice', 'large', 0);
+  }
   for (const session of ['dropped', 'cleared', 'kept']) {
     const charge = { ...chargeOf('alice', session), session };
     await store.counters.charge(charge, 0);
@@ -126,7 +131,7 @@ describeRedis('one server', () => {
       );
       const undeclared = scripts.flatMap(({ keys, commands }) =>
         commands
-          .filter(([name]) => !['TIME', 'PUBLISH'].includes(name))
+          .filter(([name]) => !['TIME', 'PUBLISH', 'SCAN'].includes(name))
           .flatMap(([name, ...rest]) =>
             /DEL|UNLINK/.test(name) && name !== 'HDEL' ? rest : rest[0],
           )
@@ -249,6 +254,48 @@ describeRedis('one server', () => {
     warning.mockRestore();
   });
 
+  test('a quota goes on counting when others have filled the room for counters', async () => {
+    const { counters } = await redis.store({ maxCounters: 2 });
+    await counters.charge(chargeOf('crowd'), 0);
+    const charge = { ...chargeOf('principal:alice'), cost: 9, quota: true };
+    for (let n = 0; n < 11; n++) await counters.charge(charge, 0);
+    expect(await counters.charge(charge, 0)).toMatchObject({ overCeiling: true, ceilingCount: 99 });
+  });
+
+  test('dropping an owner, and clearing, find what a killed instance never reported', async () => {
+    const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
+    const prefix = `${redis.prefix}[*?\\%`;
+    const client = await redis.client('ioredis');
+    const network = unreliable(client);
+    const [killed, other] = [await redis.store({ client, prefix }), await redis.store({ prefix })];
+    const owners = [...AWKWARD_TEXT, '*', '[a]', 'a', '?'];
+    // The key puts what looks like the start of another owner's name into this one's.
+    const write = (owner) =>
+      killed.records('test', { maxEntries: 99 }).write(owner, 'x:["a",', { ttlMs }, 0);
+    await Promise.all([...new Set(owners), 'last'].map(write));
+    network.state = 'cut';
+
+    const held = async () => (await keys()).filter((key) => key.includes(':record:')).length;
+    let left = await held();
+    for (const owner of new Set(owners)) {
+      await other.dropSession(owner, undefined);
+      expect(await held()).toBe(--left);
+    }
+    await other.clear();
+    expect(await keys()).toEqual([]);
+    warning.mockRestore();
+  });
+
+  test('a claim that the client sends twice, as after reconnecting, still wins', async () => {
+    const client = await redis.client('ioredis');
+    const records = (await redis.store({ client })).records('test', { maxEntries: 9 });
+    await records.usage(0);
+    const send = client.evalshaBuffer.bind(client);
+    client.evalshaBuffer = (...args) => send(...args).then(() => send(...args));
+    const { outcome } = await records.write('alice', 'k', { when: 'absent', ttlMs }, 0);
+    expect(outcome).toBe('written');
+  });
+
   test('a mistake in the options names the option and the fix', async () => {
     const client = await redis.client();
     expect(() => redisStore({ client: Promise.resolve(client) })).toThrow(
@@ -296,6 +343,14 @@ describeRedis('a Cluster', () => {
     await (await redis.store()).records('test', { maxEntries: 9 }).write(owner, 'k', { ttlMs }, 0);
     const key = `${redis.prefix}v2:{${tag}}:test:record:["${owner}","k"]`;
     expect((await keysByNode()).flat()).toContain(key);
+  });
+
+  test.each(LIBRARIES)('%s clears every node', async (library) => {
+    const { counters } = await redis.store();
+    await Promise.all(Array.from({ length: 40 }, (_, n) => counters.charge(chargeOf(`o${n}`), 0)));
+    const clientOptions = library === 'ioredis' ? { lazyConnect: true } : {};
+    await (await redis.store({ library, clientOptions })).clear();
+    expect((await keysByNode()).flat()).toEqual([]);
   });
 
   test('one limit holds over all nodes, and invented owners spare a principal', async () => {

@@ -53,6 +53,34 @@ describeRedis('logs in Redis', () => {
       expect([await reader.done, reader.text]).toEqual(['ended', 'abc']);
     });
 
+    test('text reaches a follower with its announcement, and other bytes are fetched', async () => {
+      const [writing, reading] = [await instance(), await instance()];
+      jest.spyOn(globalThis, 'setInterval').mockImplementation(() => setTimeout(() => {}));
+      const writer = logOf(writing.store).open(termsOf(kind));
+      await writer.flush();
+      const log = logOf(reading.store);
+      const woken = jest.fn();
+      const unwatch = log.watch(woken);
+      await until(() => woken.mock.calls.length > 0);
+      let cursor = (await log.read(0)).next;
+      async function fetchesFor(...chunks) {
+        woken.mockClear();
+        reading.network.sent.length = 0;
+        for (const chunk of chunks) writer.append(chunk);
+        await writer.flush();
+        await until(() => woken.mock.calls.length > 0);
+        const page = await log.read(cursor);
+        const fetches = reading.network.sent.filter((args) => /readLog/.test(args)).length;
+        expect(page).toEqual(await logOf(reading.store).read(cursor));
+        expect(Buffer.concat(page.chunks)).toEqual(Buffer.concat(chunks));
+        cursor = page.next;
+        return fetches;
+      }
+      expect(await fetchesFor(Buffer.from('\ufeffé\n"\0/'), Buffer.from('鍵 😀'))).toBe(0);
+      expect(await fetchesFor(Buffer.from([0xff, 0xc3]))).toBe(1);
+      unwatch();
+    });
+
     test('close stores what is waiting', async () => {
       const [writing, reading] = [await instance(), await instance()];
       logOf(writing.store).open(termsOf(kind)).append('a');

@@ -31,6 +31,8 @@ async function open(redis, options) {
   const keys = async () => (await records.list(undefined, 999, 0)).map(({ key }) => key).sort();
   // Loads the script: a command that Redis could not run would prove nothing by not landing.
   await until(() => write('before'));
+  // A report to the accounts could otherwise fall between a server's last save and its end.
+  await until(keys);
   return { store, write, keys };
 }
 
@@ -77,6 +79,25 @@ describeRedis('one server', () => {
       await expectToHearAgain(store, heard);
     });
 
+    test.each([
+      ['hangs', 'freeze', 'thaw', {}],
+      ['stops', 'stop', 'start', { disableOfflineQueue: true, enableOfflineQueue: false }],
+    ])(
+      'when it %s, the loss and the return are each reported once',
+      async (_, lose, regain, clientOptions) => {
+        const { store, write } = await open(redis, { library, clientOptions });
+        const states = [];
+        store.watchOutages((state) => states.push(state));
+        await redis.server[lose]();
+        await Promise.allSettled(['a', 'b', 'c'].map((key) => write(key)));
+        await until(() => states.length > 0);
+        expect(states).toEqual(['lost']);
+        await redis.server[regain]();
+        await until(() => states.length > 1);
+        expect(states).toEqual(['lost', 'regained']);
+      },
+    );
+
     test('a subscription made during an outage starts once it is over', async () => {
       const { store } = await open(redis, { library });
       await redis.server.stop();
@@ -111,7 +132,9 @@ describeRedis('one server', () => {
     });
 
     test("a refusal names its cause, holds no caller's data, and leaves reads working", async () => {
-      const { write, keys } = await open(redis, { library, timeoutMs: 10_000 });
+      const { store, write, keys } = await open(redis, { library, timeoutMs: 10_000 });
+      const states = [];
+      store.watchOutages((state) => states.push(state));
       await keys();
       await redis.server.command('CONFIG', 'SET', 'maxmemory', 1);
       const error = await write('secret').catch((refusal) => refusal);
@@ -120,6 +143,7 @@ describeRedis('one server', () => {
       expect(error.message).toMatch(/OOM/);
       expect(error.cause).toBeUndefined();
       expect(held).toEqual(['before']);
+      expect(states).toEqual([]);
     });
   });
 

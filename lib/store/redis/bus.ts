@@ -5,11 +5,21 @@ import { Listeners } from '../listeners.js';
 import { warn } from '../warning.js';
 import type { Driver, Duplicate, Listening } from './client.js';
 import type { Link } from './link.js';
+import { PIECE_BYTES, SMALL_BYTES } from './lua/bulk.js';
 
 const HEARTBEAT_MS = 2000;
 const RETRY_MS = 200;
 const CONNECT_TIMEOUT_MS = 10_000;
 const MAX_CHANNELS_PER_COMMAND = 1000;
+const MAX_UNSENT_BYTES = 64 * 2 ** 20;
+
+/** Messages for one channel that travel together. It takes more until it is on its way. */
+interface Parcel {
+  messages: string[];
+  bytes: number;
+  open: boolean;
+  sent: Promise<unknown>;
+}
 
 interface Connection {
   readonly duplicate: Duplicate;
@@ -32,8 +42,9 @@ export class Bus {
   #connection: Connection | undefined;
   /** Settles the `ready` of the subscriptions that Redis has yet to confirm. */
   #unconfirmed: { ready: Promise<void>; settle: () => void } | undefined;
-  #outbox: { channels: string[]; messages: string[]; sent: Promise<unknown> } | undefined;
-  #sending: Promise<unknown> = Promise.resolve();
+  /** The newest of each channel that has any unsent. */
+  readonly #parcels = new Map<string, Parcel>();
+  #unsentBytes = 0;
   #started = false;
   #heard = false;
   #warned = false;
@@ -43,23 +54,19 @@ export class Bus {
     this.#driver = driver;
   }
 
-  /** One command is under way at a time, so that none that is sent again falls behind a later one. */
   async publish(channel: string, message: string): Promise<void> {
-    if (!this.#outbox) {
-      const link = this.#link;
-      const channels: string[] = [];
-      const messages: string[] = [];
-      const sent = this.#sending.then(() => {
-        this.#outbox = undefined;
-        return link.run(link.shards[0]!, 'publish', [], [channels], messages);
-      });
-      this.#outbox = { channels, messages, sent };
-      this.#sending = sent.catch(() => {});
-    }
-    this.#outbox.channels.push(channel);
     // As JSON, which unlike UTF-8 keeps a lone surrogate.
-    this.#outbox.messages.push(JSON.stringify(message));
-    await this.#outbox.sent;
+    const text = JSON.stringify(message);
+    if (text.length > SMALL_BYTES && this.#unsentBytes > MAX_UNSENT_BYTES) {
+      throw this.#link.unavailable('too many large messages are waiting to be sent');
+    }
+    const newest = this.#parcels.get(channel);
+    const fits = newest?.open && newest.bytes + text.length <= PIECE_BYTES;
+    const parcel = fits ? newest : this.#parcelAfter(newest, channel);
+    parcel.messages.push(text);
+    parcel.bytes += text.length;
+    this.#unsentBytes += text.length;
+    await parcel.sent;
   }
 
   subscribe(channel: string, listener: (message: string) => void): Subscription {
@@ -82,6 +89,27 @@ export class Bus {
   close(): void {
     this.#closing.abort();
     this.#disconnect();
+  }
+
+  /** A channel has one under way at a time, so that none that is sent again falls behind a later one. */
+  #parcelAfter(earlier: Parcel | undefined, channel: string): Parcel {
+    const link = this.#link;
+    const send = async () => {
+      await earlier?.sent.catch(() => {});
+      // Otherwise each parcel would keep all those before it in memory.
+      earlier = undefined;
+      parcel.open = false;
+      const { messages, bytes } = parcel;
+      try {
+        await link.run(link.shards[0]!, 'publish', [], [channel, messages.length], messages);
+      } finally {
+        this.#unsentBytes -= bytes;
+        if (this.#parcels.get(channel) === parcel) this.#parcels.delete(channel);
+      }
+    };
+    const parcel: Parcel = { messages: [], bytes: 0, open: true, sent: send() };
+    this.#parcels.set(channel, parcel);
+    return parcel;
   }
 
   #nextConfirmation(): Promise<void> {

@@ -1,6 +1,6 @@
 type Method = (...args: never[]) => unknown;
 
-/** A client or cluster from `redis` 5 or later, or from `ioredis` 5 or later. */
+/** A client, cluster or sentinel from `redis` 5 or later, or from `ioredis` 5 or later. */
 export type RedisClient = { duplicate: Method } & ({ evalSha: Method } | { evalsha: Method });
 
 export type Argument = string | Buffer;
@@ -42,6 +42,7 @@ type NodeRedisEval = (
 
 interface NodeRedis {
   masters?: unknown;
+  getMasterNode?: unknown;
   slots?: ({ master: { address: string } } | undefined)[];
   options?: { database?: number };
   isOpen: boolean;
@@ -92,7 +93,7 @@ function nodeRedisDriver(client: NodeRedis): Driver {
   const isCluster = 'masters' in client;
   return {
     isCluster,
-    failsOver: isCluster,
+    failsOver: isCluster || 'getMasterNode' in client,
     missesFailover: false,
     database: client.options?.database ?? 0,
     evalSha: (sha, keys, args) => binary.evalSha(sha, { keys, arguments: args }),
@@ -114,7 +115,7 @@ function nodeRedisDriver(client: NodeRedis): Driver {
           };
         },
         close() {
-          if (connection.isOpen) connection.destroy();
+          if (connection.isOpen) Promise.resolve(connection.destroy()).catch(ignore);
         },
       };
     },

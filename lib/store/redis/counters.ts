@@ -77,29 +77,21 @@ export class RedisCounters implements Counters {
   }
 
   async usage(): Promise<Usage> {
-    const counts = await this.#inEachIndex((shard, index) =>
-      this.link.run(shard, 'countCounters', [index]),
+    const { link } = this;
+    const counts = await Promise.all(
+      link.shards.flatMap((shard) =>
+        INDEXES.map((index) => link.run(shard, 'countCounters', [index])),
+      ),
     );
     const entries = counts.reduce<number>((sum, count) => sum + Number(count), 0);
     return { entries, bytes: entries * BYTES_PER_COUNTER };
-  }
-
-  /** Leaves the sessions' indexes to expire: they only name keys to delete. */
-  async clear(): Promise<void> {
-    await this.#inEachIndex((shard, index) => this.#drop(shard, index));
-  }
-
-  #inEachIndex(job: (shard: Shard, index: string) => Promise<unknown>): Promise<unknown[]> {
-    return Promise.all(
-      this.link.shards.flatMap((shard) => INDEXES.map((index) => job(shard, index))),
-    );
   }
 
   /** Deletes the counters that an index lists, of one owner or of all, a page at a time. */
   async #drop(
     shard: Shard,
     index: string,
-    owner?: string,
+    owner: string | undefined,
     matches?: (counter: CounterName) => boolean,
   ): Promise<void> {
     const { link } = this;

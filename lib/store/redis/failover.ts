@@ -23,10 +23,13 @@ export class Failover {
     return this.#own?.driver ?? this.given;
   }
 
-  /** Moves to a new connection, if one can be made. It never rejects. */
-  async lookAgain(): Promise<void> {
+  /**
+   * Moves to a new connection, if one can be made. It never rejects. A server that has been `demoted`
+   * may have a successor under the same name, as managed services arrange.
+   */
+  async lookAgain(demoted: boolean): Promise<void> {
     const tooSoon = this.#candidate || performance.now() - this.#lookedAt < MIN_INTERVAL_MS;
-    if (!this.given.failsOver || this.#closed || tooSoon) return;
+    if (!(this.given.failsOver || demoted) || this.#closed || tooSoon) return;
     const candidate = (this.#candidate = this.given.duplicate());
     const connected = await Promise.race([
       candidate.connected.then(() => true).catch(() => false),

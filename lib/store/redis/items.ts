@@ -2,9 +2,16 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { nameOf, parseOrigin } from './encoding.js';
 import { Ledger, SETTLE_MS } from './ledger.js';
 import { inGroups, type Link } from './link.js';
+import type { Shard } from './shards.js';
 
 /** What the name of each log starts with. A share of records has `<its name>:record`. */
 export const LOGS = 'log';
+const ITEM_NAME = /^(log|[^:]*:record):(\[.*\])$/s;
+
+interface Item {
+  share: string;
+  id: string;
+}
 
 /** Which item `remove` may take. `lua/items.ts` reads these. */
 interface RemovalTerms {
@@ -54,7 +61,7 @@ export class Items {
 
   /** Resolves to whether the item is gone. */
   async remove(share: string, id: string, terms: RemovalTerms = {}): Promise<boolean> {
-    const [owner] = JSON.parse(id) as [string];
+    const owner = ownerIn(id);
     const { session, tenant } = terms;
     const names = [`${share}:${id}`, `${share}:${id}:content`];
     if (session !== undefined) names.push(sessionIndex(owner, session));
@@ -81,10 +88,16 @@ export class Items {
     session: string | undefined,
     tenant: string | undefined,
   ): Promise<void> {
-    const members = await (session === undefined
-      ? this.#allOf(owner)
-      : this.#membersOf(owner, session));
-    await inGroups(members, ({ share, id }) => this.remove(share, id, { session, tenant }));
+    const removeAll = (items: Item[]) =>
+      inGroups(items, ({ share, id }) => this.remove(share, id, { session, tenant }));
+    if (session !== undefined) return removeAll(await this.#membersOf(owner, session));
+    // The ledgers would be quicker to ask, but lack the last writes of an instance that was killed.
+    const shard = this.link.shardOf(owner);
+    const start = `:${nameOf(owner).slice(0, -1)},`.replaceAll(/[*?[\]\\]/g, '\\$&');
+    for await (const keys of this.#scan(shard, `${tagOf(shard.root)}*${start}*`)) {
+      // The pattern can also match within another owner's key.
+      await removeAll(itemsAmong(keys.map(nameIn)).filter(({ id }) => ownerIn(id) === owner));
+    }
   }
 
   /** When the share is next settled, the session keeps only the `max` records that expire last. */
@@ -99,29 +112,32 @@ export class Items {
     await Promise.all(unsettled.map((ledger) => ledger.settle()));
   }
 
+  /** Removes every key of this format, the counters and the accounts among them. */
   async clear(): Promise<void> {
-    for (const share of await this.#settledShares()) {
-      const ledger = this.ledgerOf(share);
-      for (let ids; (ids = await ledger.strikeSome()).length > 0;) {
-        await Promise.all(ids.map((id) => this.remove(share, id)));
+    const { link } = this;
+    // A report that came afterwards would enter what is gone, so other instances are given time.
+    await Promise.all([this.settle(), sleep(4 * SETTLE_MS)]);
+    const shards = new Map(link.shards.map((shard) => [tagOf(shard.root), shard]));
+    for (const sample of await link.servers.samples()) {
+      for await (const keys of this.#scan(sample, '{*}:*')) {
+        await inGroups(keys, async (key) => {
+          const [shard, name] = [shards.get(tagOf(key)), nameIn(key)];
+          const [item] = itemsAmong([name]);
+          if (item) await this.remove(item.share, item.id);
+          else if (shard) await link.run(shard, 'unlink', [name]);
+        });
       }
     }
   }
 
-  /** The ledgers name what there is, so other instances are given time to report to them. */
-  async #settledShares(): Promise<string[]> {
-    await Promise.all([this.settle(), sleep(4 * SETTLE_MS)]);
-    const shares = await this.link.run<Buffer[]>(this.link.shards[0]!, 'listShares', ['shares']);
-    return shares.map(String);
-  }
-
-  async #allOf(owner: string): Promise<{ share: string; id: string }[]> {
-    const items = [];
-    for (const share of await this.#settledShares()) {
-      for await (const ids of this.ledgerOf(share).ids(owner))
-        items.push(...ids.map((id) => ({ share, id })));
-    }
-    return items;
+  /** Walks all the keys of the shard's server, a page at a time. */
+  async *#scan(shard: Shard, pattern: string): AsyncGenerator<string[]> {
+    let cursor = '0';
+    do {
+      const page = await this.link.run<[Buffer, Buffer[]]>(shard, 'scan', [], [cursor, pattern]);
+      yield page[1].map(String);
+      cursor = String(page[0]);
+    } while (cursor !== '0');
   }
 
   /** A session that this fails to trim is trimmed after its next write. */
@@ -142,12 +158,28 @@ export class Items {
     }
   }
 
-  async #membersOf(owner: string, session: string): Promise<{ share: string; id: string }[]> {
+  async #membersOf(owner: string, session: string): Promise<Item[]> {
     const index = sessionIndex(owner, session);
     const names = await this.link.run<Buffer[]>(this.link.shardOf(owner), 'members', [index]);
-    return names.map(String).map((name) => {
-      const colon = name.indexOf(':[');
-      return { share: name.slice(0, colon), id: name.slice(colon + 1) };
-    });
+    return itemsAmong(names.map(String));
   }
+}
+
+function itemsAmong(names: string[]): Item[] {
+  return names.flatMap((name) => {
+    const [, share, id] = ITEM_NAME.exec(name) ?? [];
+    return share && id ? [{ share, id }] : [];
+  });
+}
+
+function ownerIn(id: string): string {
+  return (JSON.parse(id) as [string])[0];
+}
+
+function tagOf(key: string): string {
+  return key.slice(key.indexOf('{'), key.indexOf('}') + 1);
+}
+
+function nameIn(key: string): string {
+  return key.slice(key.indexOf('}:') + 2);
 }

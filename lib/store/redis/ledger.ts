@@ -53,10 +53,10 @@ export class Ledger {
 
   constructor(
     private readonly link: Link,
-    private readonly share: string,
+    share: string,
     private readonly remover: Remover,
   ) {
-    this.#keys = [...KEYS.map((key) => `${share}s:${key}`), 'shares'];
+    this.#keys = KEYS.map((key) => `${share}s:${key}`);
   }
 
   get settled(): boolean {
@@ -103,11 +103,6 @@ export class Ledger {
     }
   }
 
-  /** Takes some entries out of the accounts, and gives their ids. None means that it is empty. */
-  async strikeSome(): Promise<string[]> {
-    return (await this.#run<Buffer[]>('strikeSome', [])).map(String);
-  }
-
   #settleIn(ms: number): void {
     if (this.link.closed || this.#timer) return;
     this.#timer = setTimeout(() => {
@@ -125,7 +120,7 @@ export class Ledger {
       const terms = [this.#limit() ?? false, this.limits?.principalsFirst ?? false];
       const values: string[] = [];
       for (const change of some) this.#encode(change, values);
-      const parameters = [this.share, some.length, ...terms];
+      const parameters = [some.length, ...terms];
       const [victims, ...figures] = await this.#run<Settled>('settle', parameters, values);
       const [more, entries = 0, bytes = 0, pinned = 0, principals = 0] = figures.map(Number);
       for (const change of some) {
@@ -174,9 +169,9 @@ export class Ledger {
     return Math.min(scaleOf(limits).limit, 2 ** 46);
   }
 
-  /** All ledgers are in the first shard, beside the index of shares. */
-  #run<Result>(operation: string, parameters: unknown[], values?: string[]): Promise<Result> {
-    return this.link.run(this.link.shards[0]!, operation, this.#keys, parameters, values);
+  /** All ledgers are in the first shard. */
+  #run<Result>(name: string, parameters: unknown[], values: string[] = []): Promise<Result> {
+    return this.link.enqueue(this.link.shards[0]!, { name, keys: this.#keys, parameters, values });
   }
 }
 

@@ -1,9 +1,11 @@
+import { isUtf8 } from 'node:buffer';
 import type { LogPage, LogTerms } from '../contract.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
 import { headOf, newVersion, wholeTtl } from './encoding.js';
 import { LOGS, sessionIndex } from './items.js';
 import type { Ledger } from './ledger.js';
 import type { Link } from './link.js';
+import { SMALL_BYTES } from './lua/bulk.js';
 
 /** An open log is weighed again once it has changed by this much, or after this long. */
 const REWEIGH_BYTES = 4096;
@@ -54,14 +56,19 @@ export class LogSender {
   async send(name: LogName, terms: LogTerms, piece: Piece): Promise<Receipt | undefined> {
     const { owner, id } = name;
     const { kind, session } = terms;
-    const { epoch, chunks, ...place } = piece;
+    const { epoch, chunks } = piece;
+    const bytes = chunks.reduce((sum, { length }) => sum + length, 0);
     const names = [`${LOGS}:${id}`, `${LOGS}:${id}:content`];
     if (session !== undefined) names.push(sessionIndex(owner, session));
     const described = {
-      ...place,
+      state: piece.state,
+      skipped: piece.skipped,
+      from: piece.from,
+      number: piece.number,
       kind,
       head: headOf(epoch, 'L', terms),
       count: chunks.length,
+      isShortText: bytes <= SMALL_BYTES && chunks.every((chunk) => isUtf8(chunk)),
       writer: this.instanceId,
       maxBytes: this.copies.limitOf(terms),
       ttlMs: wholeTtl(terms.ttlMs),

@@ -17,7 +17,8 @@ type PageReply = [Buffer, Buffer, first: number, last: number, next: number, chu
 interface Following {
   watchers: Set<() => void>;
   subscription: Subscription;
-  poll: NodeJS.Timeout;
+  /** The page that came with the latest message, if one did, and the cursor that it follows. */
+  news: { after: number; page: LogPage } | undefined;
 }
 
 /** Serves a log from its copy in this process if it is written here, and otherwise from Redis. */
@@ -29,6 +30,7 @@ export class RedisLogs implements Logs {
   readonly #own = new Map<string, OwnLog>();
   readonly #followed = new Map<string, Following>();
   readonly #reads = new Map<string, Promise<LogPage | undefined>>();
+  #poll: NodeJS.Timeout | undefined;
   #hearsNudges = false;
   #ticker: NodeJS.Timeout | undefined;
 
@@ -57,7 +59,9 @@ export class RedisLogs implements Logs {
           : this.#open(name, key, terms, now),
       read: async (after) => {
         const own = this.#own.get(name.id) ?? held;
-        if (!own) return this.#read(name, after);
+        // It may be out of date by now, and only a watcher will hear of that.
+        const news = watchers > 0 ? this.#followed.get(name.id)?.news : undefined;
+        if (!own) return news?.after === after ? news.page : this.#read(name, after);
         return (await copy.read(after)) ?? (own.stored ? this.#read(name, after) : undefined);
       },
       watch: (wake) => {
@@ -96,7 +100,7 @@ export class RedisLogs implements Logs {
     const own = Array.from(this.#own.values(), (log) => log.flush());
     await Promise.allSettled([...own, this.#shared.flush()]);
     clearInterval(this.#ticker);
-    for (const { poll } of this.#followed.values()) clearInterval(poll);
+    clearInterval(this.#poll);
   }
 
   #open(name: LogName, key: string, terms: LogTerms, now: () => number): LogWriter {
@@ -160,19 +164,42 @@ export class RedisLogs implements Logs {
     return () => {
       if (!following.watchers.delete(wake) || following.watchers.size > 0) return;
       following.subscription.cancel();
-      clearInterval(following.poll);
       this.#followed.delete(id);
     };
   }
 
   #startFollowing(id: string): Following {
-    const watchers = new Set<() => void>();
-    const wakeAll = () => watchers.forEach((wake) => wake());
-    const subscription = this.bus.subscribe(`${LOGS}:${id}`, wakeAll);
+    const subscription = this.bus.subscribe(`${LOGS}:${id}`, (text) => wakeAll(following, text));
+    const following: Following = { watchers: new Set(), subscription, news: undefined };
     // The log may change between a reader's first look and the start of the subscription.
-    void subscription.ready.then(wakeAll);
-    const following = { watchers, subscription, poll: setInterval(wakeAll, POLL_MS).unref() };
+    void subscription.ready.then(() => wakeAll(following));
     this.#followed.set(id, following);
+    if (!this.link.closed) this.#poll ??= setInterval(() => this.#pollAll(), POLL_MS).unref();
     return following;
   }
+
+  /** One timer for all, so that their reads share a command. */
+  #pollAll(): void {
+    for (const following of this.#followed.values()) wakeAll(following);
+    if (this.#followed.size > 0) return;
+    clearInterval(this.#poll);
+    this.#poll = undefined;
+  }
+}
+
+function wakeAll(following: Following, announcement = ''): void {
+  following.news = announcement ? parseNews(announcement) : undefined;
+  for (const wake of following.watchers) wake();
+}
+
+/** A line of figures, which ends with the chunks' lengths in bytes, and then the chunks. */
+function parseNews(announcement: string): Following['news'] {
+  const lineEnd = announcement.indexOf('\n');
+  const [epoch = '', state, ...figures] = announcement.slice(0, lineEnd).split(' ');
+  const [first = 0, after = 0, last = 0, ...lengths] = figures.map(Number);
+  const bytes = Buffer.from(announcement.slice(lineEnd + 1));
+  let at = 0;
+  const chunks = lengths.map((length) => bytes.subarray(at, (at += length)));
+  const page = { epoch, state: state as LogPage['state'], first, last, chunks, next: last };
+  return { after, page };
 }

@@ -47,8 +47,8 @@ export class RedisRecords implements Records {
 
   async read(owner: string, key: string): Promise<Fields | undefined> {
     const names = [`${this.#share}:${nameOf(owner, key)}`];
-    const record = await this.link.run<Buffer | 0>(this.link.shardOf(owner), 'read', names);
-    return typeof record === 'object' ? decodeRecord(record) : undefined;
+    const found = await this.link.run<[Buffer] | 0>(this.link.shardOf(owner), 'read', names);
+    return Array.isArray(found) ? decodeRecord(found[0]) : undefined;
   }
 
   async write(owner: string, key: string, change: Change): Promise<Written> {

@@ -62,13 +62,14 @@ export function redisStore(options: RedisStoreOptions): Store {
     subscribe: (channel, listener) => bus.subscribe(JSON.stringify(channel), listener),
     async clear() {
       logs.clear();
-      await Promise.all([counters.clear(), items.clear()]);
+      await items.clear();
     },
+    watchOutages: (listener) => void link.servers.outageListeners.push(listener),
     async close() {
       await logs.close();
       await items.settle().catch(() => {});
       bus.close();
-      link.close();
+      link.servers.close();
     },
   };
   return withFormat1(store, link, prefix);

@@ -217,12 +217,8 @@ export class Migration implements Upgrade {
   }
 
   async #finishIfNoneLeft(): Promise<void> {
-    try {
-      this.done ||= !(await this.keys.anyLeft());
-    } catch (error) {
-      this.#check = undefined;
-      throw error;
-    }
+    // On a Cluster this asks every node, and one that is down must not fail the others' callers.
+    this.done ||= !(await this.keys.anyLeft().catch(() => true));
     if (this.done)
       for (const kept of [this.#formerOwners, this.#formerGuards, this.#adoptedCounters])
         kept.clear();

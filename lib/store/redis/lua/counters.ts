@@ -48,16 +48,20 @@ function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCou
   elseif not overCeiling and cost > 0 then
     local opensCeiling = ceiling and ceilingId == 0
     local needed = opensCeiling and ceilingIndex == index and 2 or 1
-    if id == 0 and roomIn(index, maxCounters) < needed then return 0 end
+    local fits = id > 0 or roomIn(index, maxCounters) >= needed
+    -- Others can fill the counters' room, and that must not stop a quota from counting.
+    if not fits and (not ceiling or ceilingIndex == index) then return 0 end
     if opensCeiling and roomIn(ceilingIndex, maxCounters) < 1 then return 0 end
 
-    if id == 0 and inSession then
-      local members = KEYS[k + (ceiling and 4 or 2)]
-      shrink('ZREMRANGEBYSCORE', members, '-inf', whole(now))
-      enter(members, counter, resetAt)
+    if fits and id == 0 then
+      id = openWindow(index, counter, resetAt)
+      if inSession then
+        local members = KEYS[k + (ceiling and 4 or 2)]
+        shrink('ZREMRANGEBYSCORE', members, '-inf', whole(now))
+        enter(members, counter, resetAt)
+      end
     end
-    if id == 0 then id = openWindow(index, counter, resetAt) end
-    setWindow(counter, resetAt, id, count + cost, refusals)
+    if fits then setWindow(counter, resetAt, id, count + cost, refusals) end
     if opensCeiling then ceilingId = openWindow(ceilingIndex, ceiling, ceilingResetAt) end
     if ceiling then
       total = total + cost

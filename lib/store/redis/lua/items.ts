@@ -14,12 +14,22 @@ local function enlist(index, key, ttlMs)
   end
   keepUntil(index, now + ttlMs + 1)
 end
+`;
+
+export const REMOVAL = `
+-- Gives the next cursor, and the keys on this page of the server's that match, from their tags on.
+function ops.scan(_, _, cursor, pattern)
+  local prefix = root:match('^(.*){')
+  local page = call('SCAN', cursor, 'MATCH', prefix:gsub('%p', '\\\\%0') .. pattern, 'COUNT', '1000')
+  for at, key in ipairs(page[2]) do page[2][at] = key:sub(#prefix + 1) end
+  return page
+end
+
+function ops.unlink(k) call('UNLINK', KEYS[k]) end
 
 function ops.members(k)
   return call('ZRANGE', KEYS[k], whole(micros), 'inf', 'BYSCORE')
 end
-
-local removeLog
 
 -- Keys: the item, a log's content, and the session's index if the terms name a session.
 -- Gives 0 if the item is spared, and otherwise the stamp, with its origin if it was there.

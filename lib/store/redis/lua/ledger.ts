@@ -164,9 +164,7 @@ local function openLedger(k)
   return ledger
 end
 
--- After the ledger's six keys comes the index of all shares, by which an instance clears those too
--- that it has never opened.
-function ops.settle(k, v, share, changes, limit, principalsFirst)
+function ops.settle(k, v, changes, limit, principalsFirst)
   -- A Redis that is out of memory lets a script go on once it has begun with a removal, and
   -- eviction must go on then.
   call('DEL', root)
@@ -175,25 +173,12 @@ function ops.settle(k, v, share, changes, limit, principalsFirst)
   local behind = #ledger.reclaim(whole(now)) == ${MAX_REMOVALS}
   local victims = limit and not behind and ledger.evict(limit, principalsFirst) or {}
   ledger.close()
-  local sums, horizon = ledger.sums, call('PEXPIRETIME', KEYS[k + 1])
-  if horizon > 0 then
-    call('SADD', KEYS[k + 6], share)
-    keepUntil(KEYS[k + 6], horizon)
-  end
+  local sums = ledger.sums
   local more = (behind or #victims >= ${MAX_REMOVALS}) and 1 or 0
   return { victims, more, call('ZCARD', KEYS[k + 1]), sums.bytes, sums.P, sums.p }
 end
 
-function ops.listShares(k) return call('SMEMBERS', KEYS[k]) end
-
 function ops.listEntries(k, _, from, to, limit)
   return call('ZRANGE', KEYS[k + 2], from, to, 'BYLEX', 'LIMIT', 0, limit)
-end
-
-function ops.strikeSome(k)
-  local ledger = openLedger(k)
-  local ids = ledger.reclaim('inf')
-  ledger.close()
-  return ids
 end
 `;

@@ -78,6 +78,15 @@ local function isRepeat(log, piece)
   return latest and latest[1] == piece.number
 end
 
+-- A short piece of text travels with its announcement, which saves its readers a round trip.
+local function announcementOf(head, log, from, v, piece)
+  if not piece.isShortText or piece.count == 0 or from < log.first then return '""' end
+  local line, size = format('%s %s %d %d %d', head:sub(1, 12), log.state, log.first, from, log.last), 0
+  for at = v, v + piece.count - 1 do line, size = line .. format(' %d', #ARGV[at]), size + #ARGV[at] end
+  if from + (log.kind == 'bytes' and size or piece.count) ~= log.last then return '""' end
+  return cjson.encode(line .. '\\n' .. table.concat(ARGV, '', v, v + piece.count - 1))
+end
+
 -- Keys: the log, its content, and its session's index if it has one. Creates the log if it is
 -- missing, so that a writer restores what a failover has lost. Gives 0 if it has been removed.
 function ops.writeLog(k, v, piece)
@@ -96,8 +105,8 @@ function ops.writeLog(k, v, piece)
   end
 
   local last, state = log.last, log.state
+  local from = shared and last + piece.skipped or piece.from
   if state == 'open' and not (shared and isRepeat(log, piece)) then
-    local from = shared and last + piece.skipped or piece.from
     log.maxBytes = piece.maxBytes
     if piece.state == 'broken' then
       empty(content, log, 0)
@@ -119,7 +128,7 @@ function ops.writeLog(k, v, piece)
 
   local followed = log.followedUntil > now
   if created or log.state ~= state or (log.last > last and (followed or shared)) then
-    publish(nameOf(key), '""')
+    publish(nameOf(key), followed and announcementOf(head, log, from, v, piece) or '""')
   end
   return { stamp, head:sub(1, 12), log.state, log.last, log.size, ttlMs, followed and 1 or 0 }
 end
@@ -127,6 +136,7 @@ end
 local function pageOf(content, log, from)
   if from == log.last then return {}, from end
   if log.kind == 'bytes' then
+    makeRoom(math.min(log.last - from, ${PAGE_BYTES}))
     local bytes = call('GETRANGE', content, whole(from), whole(from + ${PAGE_BYTES - 1}))
     return { bytes }, from + #bytes
   end
@@ -134,10 +144,11 @@ local function pageOf(content, log, from)
   local events = call('LRANGE', content, whole(from - log.first), whole(from - log.first + likely - 1))
   local page, size = {}, 0
   for at, event in ipairs(events) do
-    size = size + #event + ${BYTES_PER_EVENT}
-    if size > ${PAGE_BYTES} and at > 1 then break end
-    page[at] = event
+    if size + #event + at * ${BYTES_PER_EVENT} > ${PAGE_BYTES} and at > 1 then break end
+    page[at], size = event, size + #event
   end
+  makeRoom(size)
+  page[1] = page[1] and outgoing(page[1])
   return page, from + #page
 end
 
@@ -168,7 +179,7 @@ function ops.readLog(k, _, after)
 end
 
 -- Gives false where eviction has only trimmed the log. An open log leaves a marker for its writer.
-function removeLog(key, content, item, evicting)
+local function removeLog(key, content, item, evicting)
   local log, head = parseLog(item)
   local hasWriter = log.writer and (log.state == 'open' or log.state == 'removed')
   if evicting and log.state == 'open' and log.kind == 'events' then

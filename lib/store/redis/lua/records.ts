@@ -32,18 +32,24 @@ local function merged(current, sent, merge)
   return table.concat(lines, '\\n') .. '\\n\\n' .. table.concat(bytes)
 end
 
-function ops.read(k) return call('GET', KEYS[k]) end
+function ops.read(k)
+  local record = call('GET', KEYS[k])
+  return record and { outgoing(record) }
+end
 
 -- Keys: the record, and its session's index if it has one. The record may be as long as "room",
 -- and in place of a pinned one, longer by that one's length and "credit".
 function ops.write(k, v, when, ttlMs, room, credit, inSession, maxPerSession, merge)
-  local key, record = KEYS[k], ARGV[v]
+  local key, record, shown = KEYS[k], ARGV[v], ''
   if when == 'absent' and not merge and #record <= room then
     local current = call('SET', key, record, 'NX', 'GET', 'PX', ttlMs)
-    if current then return { 'unmet', current } end
+    -- A client that reconnects may send a command again, which then finds its own record.
+    if current and current ~= record then return { 'unmet', outgoing(current) } end
   else
     local current = call('GET', key)
-    if not holds(when, current) then return { 'unmet', current or nil } end
+    if not holds(when, current) then
+      return current and { 'unmet', outgoing(current) } or { 'unmet' }
+    end
     if current then
       -- The index of the session that created it has not been declared.
       local origin = originOf(current)
@@ -52,13 +58,14 @@ function ops.write(k, v, when, ttlMs, room, credit, inSession, maxPerSession, me
     end
     if merge then record = merged(current, record, merge) end
     if #record > room then return { 'full' } end
+    if merge then shown = outgoing(record) end
     call('SET', key, record, 'PX', ttlMs)
   end
 
   if inSession then enlist(KEYS[k + 1], key, ttlMs) end
   local crowded = inSession and maxPerSession and call('ZCARD', KEYS[k + 1]) > maxPerSession
   if not (merge or crowded) then return stamp end
-  return { crowded and 'crowded' or 'written', merge and record or '', stamp }
+  return { crowded and 'crowded' or 'written', shown, stamp }
 end
 
 function ops.delete(k, _, when)

@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto';
+import { BULK, REPLIES, SMALL_BYTES } from './bulk.js';
 import { COUNTERS } from './counters.js';
-import { ITEMS } from './items.js';
+import { ITEMS, REMOVAL } from './items.js';
 import { LEDGER } from './ledger.js';
 import { LOGS } from './logs.js';
 import { RECORDS } from './records.js';
@@ -30,6 +31,12 @@ ${body}
 end
 return { now, run() or 0 }`;
   return { source, sha: createHash('sha1').update(source).digest('hex') };
+}
+
+/** Lua makes its functions anew for each call, so a batch makes only those that it will use. */
+function whenWanted(code: string): string {
+  const names = Array.from(code.matchAll(/^function ops\.(\w+)/gm), ([, name]) => name);
+  return `if wanted.transfer or wanted.roomy or wanted.${names.join(' or wanted.')} then${code}end\n`;
 }
 
 /**
@@ -66,16 +73,19 @@ local function publish(channel, message)
   return redis.pcall('PUBLISH', channelPrefix .. channel, message)
 end
 
-function ops.publish(_, v, channels)
-  for at, channel in ipairs(channels) do
-    local sent = publish(channel, ARGV[v + at - 1])
+function ops.publish(_, v, channel, count)
+  for at = v, v + count - 1 do
+    local sent = publish(channel, ARGV[at])
     if type(sent) == 'table' then error(sent) end
   end
 end
-${ITEMS}${RECORDS}${COUNTERS}${LOGS}${LEDGER}
-local results, failures = {}, {}
-for at, op in ipairs(cjson.decode(ARGV[3])) do
-  stamp = stamp + 1
+${REPLIES}${ITEMS}
+local batch, wanted, results, failures = cjson.decode(ARGV[3]), {}, {}, {}
+for at = 1, #batch do wanted[batch[at][1]] = true end
+${[RECORDS, COUNTERS, LOGS + REMOVAL, LEDGER, BULK].map(whenWanted).join('')}
+for at = 1, #batch do
+  local op = batch[at]
+  stamp, allowance, transfer = stamp + 1, ${SMALL_BYTES}, nil
   local ok, result = pcall(ops[op[1]], unpack(op, 2))
   results[at] = ok and result or 0
   if not ok then failures[#failures + 1] = { at - 1, type(result) == 'table' and result.err or result } end

@@ -1,0 +1,179 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { StoreUnavailableError } from '../contract.js';
+import { warn } from '../warning.js';
+import type { Argument, Driver } from './client.js';
+import { Failover } from './failover.js';
+import { script, type Script } from './lua/script.js';
+import type { Shard } from './shards.js';
+
+/** The key never exists. A master that has been demoted refuses this, and a full one does not. */
+const PROBE = script(`call('DEL', KEYS[1])`);
+const PROBE_INTERVAL_MS = 100;
+/** A client may hold a command for ever, as for a node that has been replaced. */
+const PROBE_PATIENCE_MS = 2000;
+const WARNING_INTERVAL_MS = 60_000;
+
+interface Server {
+  /** Its clock less `performance.now()`. Each reply corrects the first guess. */
+  clockOffset: number;
+  /** While this is set, nothing but a probe is sent. */
+  outage: StoreUnavailableError | undefined;
+  probing: boolean;
+}
+
+/** Runs scripts within the time limit, and stops sending to a server that does not answer. */
+export class Servers {
+  closed = false;
+  readonly outageListeners: ((state: 'lost' | 'regained') => void)[] = [];
+  readonly #failover: Failover;
+  readonly #byAddress = new Map<string | undefined, Server>();
+  /** Those that have failed a probe too, so that one late command is not reported as an outage. */
+  readonly #lost = new Set<Server>();
+  #warnedAt = -Infinity;
+
+  constructor(
+    driver: Driver,
+    private readonly shards: readonly Shard[],
+    private readonly timeoutMs: number,
+  ) {
+    this.#failover = new Failover(driver);
+  }
+
+  outageAt(shard: Shard): StoreUnavailableError | undefined {
+    return this.#serverOf(shard).outage;
+  }
+
+  /** One shard on each server. */
+  async samples(): Promise<Shard[]> {
+    // A client may not know its Cluster's nodes before its first command.
+    await this.run(this.shards[0]!, PROBE, [this.shards[0]!.root], []);
+    return [...new Map(this.shards.map((shard) => [this.#serverOf(shard), shard])).values()];
+  }
+
+  run<Result>(shard: Shard, job: Script, keys: string[], args: Argument[]): Promise<Result> {
+    const server = this.#serverOf(shard);
+    if (server.outage) return Promise.reject(server.outage);
+
+    return new Promise((resolve, reject) => {
+      const startedAt = performance.now();
+      let waiting = true;
+      const settle = () => {
+        waiting = false;
+        clearTimeout(timer);
+      };
+      const fail = (cause: Error) => {
+        if (!waiting) return;
+        settle();
+        // Only its text: ioredis attaches the command's arguments, which are callers' data.
+        const reason = cause.message || cause.constructor.name;
+        reject(this.failed(shard, reason, performance.now() - startedAt));
+      };
+      // If it was this process that stalled, the reply is there to be read before the immediate.
+      const giveUp = () => fail(new Error(`no answer in ${this.timeoutMs} ms (timeoutMs)`));
+      const timer = setTimeout(setImmediate, this.timeoutMs, giveUp);
+      this.#send(server, job, keys, args, startedAt + this.timeoutMs).then((result) => {
+        settle();
+        resolve(result as Result);
+      }, fail);
+    });
+  }
+
+  /** Looks into a failure that may be the server's own, and gives the error for the caller. */
+  failed(shard: Shard, reason: string, waitedMs = 0): StoreUnavailableError {
+    const error = this.unavailable(reason);
+    const server = this.#serverOf(shard);
+    // A prompt refusal costs a request no time, and leaves nothing in the client's queue.
+    if (waitedMs < this.timeoutMs / 10 || server.outage) {
+      void this.#probe(server, shard);
+      return error;
+    }
+    // The request's next operation may go to another server, and must not wait as long again. A
+    // healthy one is back after one round trip.
+    for (const each of this.shards) {
+      const suspect = this.#serverOf(each);
+      suspect.outage ??= error;
+      void this.#probe(suspect, each);
+    }
+    return error;
+  }
+
+  /** The error for the caller. Parts carry on without the store, so this also tells the operator. */
+  unavailable(reason: string): StoreUnavailableError {
+    const error = new StoreUnavailableError(`Redis is unavailable: ${reason}`);
+    if (!this.closed && performance.now() - this.#warnedAt > WARNING_INTERVAL_MS) {
+      this.#warnedAt = performance.now();
+      warn(error.code, error.message);
+    }
+    return error;
+  }
+
+  close(): void {
+    this.closed = true;
+    this.#failover.close();
+  }
+
+  /** Redis runs the script only if it arrives by `deadline`, an instant of `performance.now()`. */
+  async #send(server: Server, job: Script, keys: string[], args: Argument[], deadline: number) {
+    let sentAt = performance.now();
+    while (sentAt < deadline) {
+      const { driver } = this.#failover;
+      const stamped = [String(Math.floor(deadline + server.clockOffset)), ...args];
+      const reply = (await driver.evalSha(job.sha, keys, stamped).catch((error: Error) => {
+        if (!error.message.startsWith('NOSCRIPT') || performance.now() > deadline) throw error;
+        return driver.eval(job.source, keys, stamped);
+      })) as [clock: number, result?: unknown];
+      const receivedAt = performance.now();
+      // Redis read its clock between those two instants, and rounded it down.
+      const clock = Number(reply[0]);
+      const atLeast = Math.max(server.clockOffset, clock - receivedAt);
+      server.clockOffset = Math.min(atLeast, clock + 1 - sentAt);
+      if (reply.length > 1) return reply[1];
+      // Turned away as late. If there is time left, it was the offset that was wrong.
+      sentAt = receivedAt;
+    }
+    throw new Error('the command reached it too late');
+  }
+
+  #serverOf({ slot }: Shard): Server {
+    const address = this.#failover.driver.addressOf(slot);
+    let server = this.#byAddress.get(address);
+    if (server) return server;
+    server = { clockOffset: Date.now() - performance.now(), outage: undefined, probing: false };
+    this.#byAddress.set(address, server);
+    return server;
+  }
+
+  /** Sends one command at a time, until one is answered within the time limit. */
+  async #probe(server: Server, shard: Shard): Promise<void> {
+    if (server.probing) return;
+    server.probing = true;
+    const startedAt = performance.now();
+    while (!this.closed) {
+      const deadline = performance.now() + this.timeoutMs;
+      const late = setTimeout(() => this.#setLost(server, true), this.timeoutMs).unref();
+      const failure = await Promise.race([
+        this.#send(server, PROBE, [shard.root], [], deadline).then(() => '', String),
+        sleep(this.timeoutMs + PROBE_PATIENCE_MS, 'no answer', { ref: false }),
+      ]);
+      clearTimeout(late);
+      if (!failure && performance.now() < deadline) break;
+      this.#setLost(server, true);
+      const demoted = failure.includes('READONLY');
+      if (demoted || performance.now() - startedAt > PROBE_PATIENCE_MS) {
+        await this.#failover.lookAgain(demoted);
+      }
+      await sleep(PROBE_INTERVAL_MS, undefined, { ref: false });
+    }
+    server.outage = undefined;
+    server.probing = false;
+    this.#setLost(server, false);
+  }
+
+  #setLost(server: Server, lost: boolean): void {
+    const before = this.#lost.size > 0;
+    if (lost) this.#lost.add(server);
+    else this.#lost.delete(server);
+    if (this.closed || before === this.#lost.size > 0) return;
+    for (const listener of this.outageListeners) listener(lost ? 'lost' : 'regained');
+  }
+}
