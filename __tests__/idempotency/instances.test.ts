@@ -6,8 +6,8 @@ import { remoteStore } from '../support/remote-store.js';
 import { disconnect, eventually, guardedApp } from './guarded-app.js';
 import { manualTending } from './stores.js';
 
-const PULSE_MS = 3000;
-const GRACE_MS = 5000;
+const PULSE_MS = 2500;
+const GRACE_MS = 5500;
 const LEASE_MS = PULSE_MS + GRACE_MS;
 const SESSION = { path: '/sessions/s/input', headers: { 'X-Test-Login': 'ann' } };
 

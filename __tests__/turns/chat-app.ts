@@ -57,6 +57,7 @@ export async function chatApp({
     ...context,
     turns,
     runs,
+    arrivals,
     ended,
     reasons: () => ended.map(({ reason }) => reason),
     codes: () => context.decisions.map(({ code }) => code),

@@ -2,10 +2,10 @@ import type { Core } from '../registry/core.js';
 import type { Change, Log, LogWriter, Records, Written } from '../store/contract.js';
 
 /**
- * How long a holder with no pulse has to renew its lease. With the pulse's own life it is shorter
- * than the default `waitMs`, so that a waiting duplicate outlasts a killed instance.
+ * How long a holder with no pulse has to renew its lease. ioredis may take 5.2 s to reconnect after
+ * an outage. With the pulse's own life it makes 8 s, which a duplicate's default `waitMs` outlasts.
  */
-export const GRACE_MS = 5000;
+export const GRACE_MS = 5500;
 /** A record that nobody asks for lasts this long with no renewal, and so outlasts an outage. */
 export const LEASE_MS = 10 * 60_000;
 /** A private store dies with its process, so there the lease need never run out. */

@@ -3,7 +3,7 @@ import type { Records } from '../store/contract.js';
 
 /** How often an instance that has work says that it is alive, and renews its leases. */
 export const BEAT_EVERY_MS = 2000;
-const PULSE_MS = 3000;
+const PULSE_MS = 2500;
 const OWNER = 'instances';
 
 /**
