@@ -13,6 +13,8 @@ export const app = express().use(
         blocks: [{ kind: 'write' }],
         openedBy: [
           { kind: 'write', path: 'PLAN.md' },
+          // Codex never reports how a shell command ended, so there `cat > PLAN.md` is taken on trust.
+          { kind: 'write', path: 'PLAN.md', harness: 'codex', outcome: 'any' },
           // In its plan mode, Claude Code may write no file but this one.
           { kind: 'write', path: '**/.claude/plans/*.md' },
           { tool: 'make_plan' },

@@ -17,6 +17,13 @@ test.each(HARNESSES)(
   },
 );
 
+test.each(HARNESSES)("the plan recipe holds in %s's shell too", async (harness) => {
+  const agent = playHarness(`${await serve(planApp)}/hooks`, harness);
+  expect(await agent.mayRun('echo a > src/a.ts')).toBe(false);
+  await agent.run('echo plan > PLAN.md');
+  expect(await agent.mayRun('echo a > src/a.ts')).toBe(true);
+});
+
 test.each([
   ['/home/dev/project', '/home/dev/.claude/plans/a.md'],
   ['C:\\project', 'C:\\Users\\dev\\.claude\\plans\\a.md'],

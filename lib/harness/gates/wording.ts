@@ -17,7 +17,8 @@ const MISSES: Record<Miss, string> = {
     'with no pipe, ";" or "||" after it.',
   unreported:
     'This harness does not report whether a shell command succeeded, so running it again will ' +
-    "not help. Tell the user that the gate's matcher needs outcome: 'any'.",
+    "not help. If no other tool can do it, tell the user that the gate's matcher needs " +
+    "outcome: 'any'.",
   unclear: 'The last attempt to open it was not recognised: run that command alone, and plainly.',
   stale: 'The last attempt to open it began before a later change, so it does not count.',
   partial: 'The last attempt to open it ran only a part: run that command with no more operands.',
@@ -65,7 +66,8 @@ export function gateDenial(effect: Effect, blocker: Hit, state: GateState, call:
     if (shutBy) sentences.push(`The gate was shut by ${shutBy}.`);
     if (miss === 'failed' && failures >= MAX_FAILURES) {
       sentences.push(`The last ${failures} attempts to open it failed.`);
-      hint = 'Stop, and tell the user what fails.';
+      sentences.push('Stop, and tell the user what fails.');
+      hint = undefined;
     } else if (opens) sentences.push('The step that opens the gate has to be a call of its own.');
     else if (miss) sentences.push(MISSES[miss]);
   }
