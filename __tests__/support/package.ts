@@ -31,7 +31,8 @@ export async function run(cwd, command, ...args) {
 
 /** Copies what the package is built from. */
 export function copySources(folder) {
-  const sources = /^(lib|scripts|package(-lock)?\.json|tsconfig\.json|LICENSE|[A-Z]+\.md|\.npmrc)/;
+  const sources =
+    /^(lib|scripts|docs|examples|package(-lock)?\.json|tsconfig\.json|LICENSE|[A-Z]+\.md|\.npmrc)/;
   const filter = (path) => path === root || sources.test(path.slice(root.length + 1));
   cpSync(root, folder, { recursive: true, filter });
 }

@@ -9,6 +9,10 @@ import { Warnings } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
 const ENDED_CHANNEL = 'session-ended';
+const OUTAGE_EVENTS = {
+  lost: { action: 'lose', code: 'store_lost' },
+  regained: { action: 'regain', code: 'store_regained' },
+} as const;
 
 export interface Snapshot {
   idempotency: Usage;
@@ -82,8 +86,7 @@ export class Core {
     this.counters = new FallbackCounters(store);
     this.decisions = new Decisions(now, this.warnings);
     store.watchOutages?.((state) => {
-      const action = state === 'lost' ? 'lose' : 'regain';
-      this.decisions.report({ part: 'store', action, code: `store_${state}` }, {});
+      this.decisions.report({ part: 'store', ...OUTAGE_EVENTS[state] }, {});
     });
     this.announcedCalls = new AnnouncedCalls(store, now);
     this.idempotencyRecords = store.records('idempotency', { maxBytes: MAX_IDEMPOTENCY_BYTES });

@@ -1,9 +1,9 @@
 import { spawn } from 'node:child_process';
-import { existsSync, writeFileSync } from 'node:fs';
+import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, jest, test } from '@jest/globals';
 import request from 'supertest';
-import { snippetsOf } from '../../support/markdown.js';
+import { linksOf, snippetsOf } from '../../support/markdown.js';
 import {
   copySources,
   installInto,
@@ -28,14 +28,10 @@ async function expectSnippetToWork(folder, file, source) {
   try {
     await untilListening(server, port);
     const client = request(`http://127.0.0.1:${port}`);
-    const prompt = () =>
-      client.post('/sessions/s/input').send({ input: 'hi', idempotencyKey: 'k' });
-    await prompt().expect(202, { accepted: 'hi' }).expect('RateLimit', /r=119/);
-    await prompt().expect(202, { accepted: 'hi' }).expect('Idempotent-Replayed', 'true');
-
-    const write = { session_id: 's', tool: 'Write', input: { file_path: '/a.txt' } };
-    const { body } = await client.post('/hooks/check').send(write);
-    expect(body).toMatchObject({ allow: false, hint: 'Call make_plan before you edit.' });
+    const dropped = await fetch(`http://127.0.0.1:${port}/chats/42`, { method: 'POST' });
+    await dropped.body.cancel();
+    await client.post('/chats/42').send({ text: 'Something else' }).expect(409);
+    await client.get('/chats/42/stream').expect(200, 'The answer takes a few seconds to write. ');
   } finally {
     server.kill();
   }
@@ -69,7 +65,7 @@ describe.each([4, 5])('the tarball beside Express %i, with no MCP SDK', (major) 
     const output = await run(folder, process.execPath, '--input-type=module', '--eval', script);
     expect(output.trim().split('\n')).toEqual([
       'StoreUnavailableError,callContext,createRegistry,defaultRegistry,eventStream,' +
-        'floodGuard,harnessGuard,hookConfig,idempotencyKey,mcpSessionRouter,memoryStore,readIdempotencyKey',
+        'floodGuard,harnessGuard,hookConfig,idempotencyKey,mcpSessionRouter,memoryStore,readIdempotencyKey,turnGuard',
       'redisStore',
     ]);
   });
@@ -87,6 +83,7 @@ describe.each([4, 5])('the tarball beside Express %i, with no MCP SDK', (major) 
 
   test('type-checks in CommonJS and ESM, its own declarations included', async () => {
     const source = `${esm}
+      import { floodGuard } from 'sessionward';
       import { redisStore } from 'sessionward/redis';
       app.get('/', (req, res) => void res.json((req.flood?.count ?? 0) satisfies number));
       // @ts-expect-error
@@ -118,6 +115,20 @@ describe.each([4, 5])('the tarball beside Express %i, with no MCP SDK', (major) 
       });`;
     writeFileSync(join(folder, 'user.test.js'), source);
     expect(JSON.parse(await run(folder, tool('jest'), '--json')).numPassedTests).toBe(1);
+  });
+
+  test('carries every page and example that the manual links to', () => {
+    const installed = join(folder, 'node_modules/sessionward');
+    const pages = [
+      'README.md',
+      ...readdirSync(join(installed, 'docs')).map((page) => `docs/${page}`),
+    ];
+    const missing = pages
+      .filter((page) => page.endsWith('.md'))
+      .flatMap((page) => linksOf(page).map(({ target }) => target))
+      .filter((target) => !existsSync(join(installed, target)));
+    expect(pages.length).toBeGreaterThan(10);
+    expect(missing).toEqual([]);
   });
 
   test('has the hooks command', async () => {

@@ -1,8 +1,8 @@
 import { existsSync, readdirSync, symlinkSync, writeFileSync } from 'node:fs';
-import { basename, dirname, join } from 'node:path';
+import { basename, join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
 import { EVENT_CODES, REFUSAL_STATUSES, WARNING_CODES } from '../../../lib/codes.js';
-import { readText, snippetsOf } from '../../support/markdown.js';
+import { linksOf, readText, snippetsOf } from '../../support/markdown.js';
 import { root, run, scratchFolder } from '../../support/package.js';
 
 const filesIn = (folder, ending) =>
@@ -10,7 +10,7 @@ const filesIn = (folder, ending) =>
     .filter((file) => file.endsWith(ending))
     .map((file) => join(folder, file));
 
-const pages = ['README.md', 'CONTRIBUTING.md', ...filesIn('docs', '.md')];
+const pages = ['README.md', 'CONTRIBUTING.md', 'CHANGELOG.md', ...filesIn('docs', '.md')];
 
 test('every snippet compiles', async () => {
   const folder = scratchFolder();
@@ -34,14 +34,12 @@ test('every snippet compiles', async () => {
 }, 120_000);
 
 test('every link leads to a file, and to a heading in it', () => {
+  const isBroken = ({ target, anchor }) =>
+    !existsSync(join(root, target)) || (anchor && !anchorsOf(target).includes(anchor));
   const broken = pages.flatMap((page) =>
-    [...readText(page).matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)/g)]
-      .filter(([, file, anchor]) => {
-        const target = file ? join(dirname(page), file) : page;
-        if (!existsSync(join(root, target))) return true;
-        return anchor && !anchorsOf(target).includes(anchor);
-      })
-      .map(([link]) => `${page} ${link}`),
+    linksOf(page)
+      .filter(isBroken)
+      .map((link) => ({ page, ...link })),
   );
   expect(broken).toEqual([]);
 });
