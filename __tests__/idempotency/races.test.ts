@@ -143,7 +143,7 @@ test('a running claim is never evicted, by its session or by a full store', asyn
 
 test('a store that running writes have filled refuses the next, which does not run', async () => {
   const { send, begin, run, runs } = await manual({
-    store: memoryStore({ maxIdempotencyBytes: 800 }),
+    store: memoryStore({ maxIdempotencyBytes: 1100 }),
   });
   begin();
   await run(1);

@@ -80,8 +80,9 @@ test('no crowd of addresses fills the store with running writes', async () => {
   expect((await run({ address: 'a4000', owner: 'o4000' }, 'k', { n: 2 }, work)).status).toBe(422);
 });
 
-test('unfinished answers hold 128 MiB in all, and the oldest gives way', async () => {
+test('unfinished answers hold maxLogBytes in all, and the oldest gives way', async () => {
   const { begin, send, run, registry, clock } = await guardedApp({
+    store: memoryStore({ maxLogBytes: 128 * MIB }),
     handler: null,
     maxResponseBytes: 128 * MIB,
   });
@@ -104,7 +105,11 @@ test('unfinished answers hold 128 MiB in all, and the oldest gives way', async (
 });
 
 test("one principal's many unfinished answers do not push out another's larger one", async () => {
-  const { begin, send, run } = await guardedApp({ handler: null, maxResponseBytes: 128 * MIB });
+  const { begin, send, run } = await guardedApp({
+    store: memoryStore({ maxLogBytes: 128 * MIB }),
+    handler: null,
+    maxResponseBytes: 128 * MIB,
+  });
   const sent = (user, key) => ({ key, headers: { 'X-Test-Login': user } });
   const writes = [['bob', 40], ...many(3, () => ['ann', 30])];
   for (const [at, [user, size]] of writes.entries()) {

@@ -1,5 +1,7 @@
+import { join } from 'node:path';
 import { describe, expect, test } from '@jest/globals';
 import { memoryStore } from 'sessionward';
+import { root, run } from '../support/package.js';
 
 const ALICE = 'principal:alice';
 const BOB = 'principal:bob';
@@ -72,6 +74,33 @@ describe('records', () => {
     expect(await quiet.keysOf(ALICE)).toEqual(['k']);
   });
 
+  test('a share with both limits holds that many small records, and fewer large ones', async () => {
+    const { records, write, keysOf } = share({ maxEntries: 10, maxBytes: 100_000 });
+    await times(30, (n) => write(ALICE, `small${n}`));
+    expect(await keysOf(ALICE)).toHaveLength(10);
+    await times(30, (n) => write(ALICE, `large${n}`, { set: { text: 'x'.repeat(30_000) } }));
+    expect(await keysOf(ALICE)).toEqual(['large27', 'large28', 'large29']);
+    expect((await records.usage(0)).bytes).toBeLessThan(100_000);
+    expect(await write(ALICE, 'huge', { set: { text: '€'.repeat(50_000) } })).toBe('full');
+  });
+
+  test('the names of fields count, since a caller can choose them', async () => {
+    const { write } = share({ maxBytes: 10_000 });
+    expect(await write(ALICE, 'k', { set: { ['x'.repeat(10_000)]: 1 } })).toBe('full');
+  });
+
+  test.each([
+    [2, 2],
+    [10_000, 19],
+    [20_000, 39],
+  ])('room for %d harness sessions holds %d of a megabyte', async (maxHarnessSessions, held) => {
+    const limits = { maxEntries: 50_000, maxBytes: 50_000 * 2048 };
+    const { write, keysOf } = share(limits, memoryStore({ maxHarnessSessions }), 'harness');
+    const set = { text: 'x'.repeat(2 ** 20) };
+    await times(50, (n) => write(ALICE, `k${n}`, { set }));
+    expect(await keysOf(ALICE)).toHaveLength(held);
+  });
+
   test("the store's options override a part's own size", async () => {
     const store = memoryStore({ maxHarnessSessions: 2, maxIdempotencyBytes: 1000 });
     const harness = share({ maxEntries: 99 }, store, 'harness');
@@ -104,6 +133,12 @@ describe('a full store of counters', () => {
     expect((await counters.usage(0)).entries).toBe(10);
   });
 
+  test('holds fewer counters whose ids are long', async () => {
+    const { counters, charge } = full(100);
+    await times(200, (n) => charge(ALICE, `agent${n}`.padEnd(280, '€')));
+    expect((await counters.usage(0)).entries).toBeLessThan(50);
+  });
+
   test.each(['address-', 'principal:'])('still counts each new %s caller', async (kind) => {
     const { charge } = full(10);
     await times(100, (n) => charge(kind + n));
@@ -111,6 +146,52 @@ describe('a full store of counters', () => {
     expect(tallies.slice(-2).map(({ count }) => count)).toEqual([3, 3]);
   });
 });
+
+describe('a store full of finished answers', () => {
+  const terms = { kind: 'bytes', maxBytes: 1e9, ttlMs: 100 };
+
+  function full() {
+    const { logs } = memoryStore({ maxLogBytes: 1_000_000 });
+    const begin = (owner, key, bytes) => {
+      const writer = logs.at(owner, key, () => 0).open(terms);
+      writer.append(Buffer.alloc(bytes));
+      return writer;
+    };
+    const fill = (key) => times(200, (n) => begin(`principal:${n}`, key, 10_000).end());
+    return { logs, begin, fill };
+  }
+
+  test('spares a longer one that is still being written', async () => {
+    const { begin, fill } = full();
+    await fill('before');
+    const running = begin(ALICE, 'k', 200_000);
+    await fill('after');
+    expect(running.broken).toBe(false);
+  });
+
+  test('keeps most of its room from one owner that never finishes, and half from many', async () => {
+    for (const [ownerOf, spared] of [
+      [() => ALICE, 5],
+      [(n) => `address-${n}`, 8],
+    ]) {
+      const { logs, begin, fill } = full();
+      const running = await times(50, (n) => begin(ownerOf(n), `k${n}`, 60_000));
+      await fill('after');
+      expect(running.filter(({ broken }) => !broken)).toHaveLength(spared);
+      expect((await logs.usage(0)).bytes).toBeLessThanOrEqual(1_000_000);
+    }
+  });
+});
+
+test('the bytes that it counts are about those that it takes, whatever the text', async () => {
+  const script = join(__dirname, 'memory-weigh.ts');
+  const weights = JSON.parse(
+    await run(root, process.execPath, '--expose-gc', '--import=tsx', script),
+  );
+  expect(Object.keys(weights)).toHaveLength(24);
+  const wrong = ([, { real, counted }]) => real > 1.3 * counted || real < 0.5 * counted;
+  expect(Object.entries(weights).filter(wrong)).toEqual([]);
+}, 240_000);
 
 test('a bad size is refused by name', () => {
   expect(() => memoryStore({ maxCounters: 0 })).toThrow(/memoryStore: option "maxCounters"/);

@@ -4,7 +4,7 @@ import { digestOf } from '../registry/identity.js';
 import type { Change, Records } from '../store/contract.js';
 import type { FloodSettings } from './options.js';
 
-const MAX_AGENTS = 50_000;
+const LIMITS = { maxEntries: 50_000, maxBytes: 50_000 * 1536 };
 /** Longer than a model takes to think between two calls. */
 const FORGET_AFTER_MS = 10 * 60_000;
 /** Each lost race is another call of the same agent, so it was not making one call in a row. */
@@ -15,7 +15,7 @@ export class Repeats {
   readonly #records: Records;
 
   constructor(private readonly settings: FloodSettings) {
-    this.#records = settings.core.store.records('repeats', { maxEntries: MAX_AGENTS });
+    this.#records = settings.core.store.records('repeats', LIMITS);
   }
 
   /**

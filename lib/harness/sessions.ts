@@ -14,7 +14,8 @@ import { GATE_NAME, type GateState, type Mark, OPENED_BY_MARK } from './gates/ga
 import { gateField, gateStateOf, surplusAgentGates } from './gates/stored.js';
 
 export const SESSION_IDLE_MS = 24 * 3_600_000;
-const MAX_SESSIONS = 50_000;
+/** A session of over 2 KiB, such as one with a very long `cwd`, counts as more than one. */
+const LIMITS = { maxEntries: 50_000, maxBytes: 50_000 * 2048 };
 /** Each lost race is another writer's win, so this many writers of one session all get through. */
 const MAX_ATTEMPTS = 128;
 const SESSION_PREFIX = 'session:';
@@ -61,7 +62,7 @@ export class Sessions {
   readonly #records: Records;
 
   constructor(private readonly core: Core) {
-    this.#records = core.store.records('harness', { maxEntries: MAX_SESSIONS });
+    this.#records = core.store.records('harness', LIMITS);
   }
 
   read(id: SessionId): Promise<Session | undefined> {

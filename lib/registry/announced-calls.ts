@@ -5,7 +5,7 @@ import { idOf } from './identity.js';
 
 /** Long enough for a person to answer the harness's own permission prompt. */
 const TTL_MS = 5 * 60_000;
-const MAX_CALLS = 50_000;
+const LIMITS = { maxEntries: 50_000, maxBytes: 50_000 * 2048 };
 
 export interface AnnouncedCall {
   session?: string | undefined;
@@ -22,7 +22,7 @@ export class AnnouncedCalls {
     store: Store,
     private readonly now: () => number,
   ) {
-    this.#records = store.records('calls', { maxEntries: MAX_CALLS });
+    this.#records = store.records('calls', LIMITS);
   }
 
   /** Never rejects: a call that was not remembered is merely charged at the router too. */

@@ -3,18 +3,19 @@ import type { ShareLimits } from './contract.js';
 import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
 
 export interface StoreSizes {
-  /** Room for `idempotencyKey`'s stored responses. Default: 128 MiB. */
+  /** Room for `idempotencyKey`'s stored responses. Default: 32 MiB, or 128 MiB on Redis. */
   maxIdempotencyBytes?: number;
-  /** Room for `turnGuard`'s turns, and their answers of up to 64 KiB. Default: 64 MiB. */
+  /** Room for turns, with their answers of up to 64 KiB. Default: 8 MiB, or 64 on Redis. */
   maxTurnBytes?: number;
-  /** Room for all streams: streamed answers, shared `eventStream`s and MCP's. Default: 128 MiB. */
+  /** Room for streamed answers, shared `eventStream`s and MCP's. Default: 32 MiB, or 128 on Redis. */
   maxLogBytes?: number;
-  /** How many counters all flood guards keep between them. Default: 100,000. */
+  /** How many counters all flood guards keep between them. Default: 25,000, or 100,000 on Redis. */
   maxCounters?: number;
-  /** How many sessions `harnessGuard` keeps. Default: 50,000. */
+  /** How many sessions `harnessGuard` keeps. Default: 50,000, within 12 MiB if in memory. */
   maxHarnessSessions?: number;
 }
 
+/** As a remote store takes them. Where there is no default, a share has its part's own size. */
 export const sizeOptions = {
   maxIdempotencyBytes: positiveInteger.optional(),
   maxTurnBytes: positiveInteger.optional(),
@@ -23,23 +24,41 @@ export const sizeOptions = {
   maxHarnessSessions: positiveInteger.optional(),
 };
 
-/** Opens each share once, at the size that the user chose for it or else at its part's own. */
+/** A share of few entries still has room for the largest of them. */
+const MIN_SCALED_BYTES = 4 * 2 ** 20;
+
+/**
+ * Opens each share once, at the size that the user chose for it or else at its part's own.
+ * `defaultBytes` is where this store gives a share less room than its part asks for.
+ */
 export function shareOpener<Share>(
   { maxIdempotencyBytes, maxTurnBytes, maxHarnessSessions }: StoreSizes,
   create: (name: string, limits: ShareLimits) => Share,
+  defaultBytes: Readonly<Record<string, number>> = {},
 ) {
-  const chosen = new Map<string, ShareLimits>();
-  if (maxIdempotencyBytes) chosen.set('idempotency', { maxBytes: maxIdempotencyBytes });
-  if (maxTurnBytes) chosen.set('turns', { maxBytes: maxTurnBytes });
-  if (maxHarnessSessions) chosen.set('harness', { maxEntries: maxHarnessSessions });
+  const bytesByName = new Map(
+    Object.entries({ ...defaultBytes, idempotency: maxIdempotencyBytes, turns: maxTurnBytes }),
+  );
+  function resize(name: string, limits: ShareLimits): ShareLimits {
+    if (name === 'harness' && maxHarnessSessions) return withEntries(limits, maxHarnessSessions);
+    const maxBytes = bytesByName.get(name);
+    return maxBytes ? { ...limits, maxBytes } : limits;
+  }
 
   const shares = new Map<string, Share>();
   const open = (name: string, limits: ShareLimits): Share => {
-    const share = shares.get(name) ?? create(name, chosen.get(name) ?? limits);
+    const share = shares.get(name) ?? create(name, resize(name, limits));
     shares.set(name, share);
     return share;
   };
   return { shares, open };
+}
+
+/** The limits for another number of entries, each with as many bytes as before. */
+function withEntries(limits: ShareLimits, maxEntries: number): ShareLimits {
+  if (!limits.maxBytes || !limits.maxEntries) return { ...limits, maxEntries };
+  const scaled = (limits.maxBytes / limits.maxEntries) * maxEntries;
+  return { ...limits, maxEntries, maxBytes: Math.max(scaled, MIN_SCALED_BYTES) };
 }
 
 /** One limit, and a record's weight against it, that together keep a share within both of its own. */

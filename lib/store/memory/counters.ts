@@ -2,11 +2,13 @@ import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js
 import { isPrincipalOwner } from '../owner.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
+import { bytesOfText } from './text.js';
 
 export const DEFAULT_MAX_COUNTERS = 100_000;
 
-/** A counter's typical cost on the heap, its key and its part of the indexes included. */
-const BYTES_PER_COUNTER = 250;
+/** What a counter costs on the heap, with its part of the indexes. Longer ids add to it. */
+const BYTES_PER_COUNTER = 400;
+const USUAL_ID_BYTES = 160;
 
 let windowsOpened = 0;
 
@@ -14,10 +16,14 @@ class Counter extends Entry {
   readonly window = ++windowsOpened;
   count = 0;
   refusals = 0;
+  readonly weight: number;
 
-  get weight(): number {
-    return 1;
+  constructor(owner: string, key: string, expiresAt: number) {
+    super(key, expiresAt);
+    const idBytes = bytesOfText(owner) + bytesOfText(key);
+    this.weight = BYTES_PER_COUNTER + Math.max(0, idBytes - USUAL_ID_BYTES);
   }
+
   get pinned(): boolean {
     return false;
   }
@@ -38,11 +44,12 @@ export class MemoryCounters implements Counters {
   /** Never let fill past its limit, so nothing is evicted from it. */
   readonly #quotas: Share<Counter>;
 
-  constructor(private readonly maxEntries: number) {
+  constructor(maxEntries: number) {
+    const limit = maxEntries * BYTES_PER_COUNTER;
     // A caller with one agent holds two entries. Evicting the agent's counter from every such
     // caller before any ceiling would leave a full store with no limit per agent.
-    this.#counters = new Share({ limit: maxEntries, equalUpTo: 2 });
-    this.#quotas = new Share({ limit: maxEntries });
+    this.#counters = new Share({ limit, equalUpTo: 2 * BYTES_PER_COUNTER });
+    this.#quotas = new Share({ limit });
   }
 
   async charge(charge: Charge, now: number): Promise<Tally> {
@@ -59,10 +66,10 @@ export class MemoryCounters implements Counters {
       if (counter) counter.refusals += 1;
     } else if (!overCeiling && cost > 0) {
       if (ceiling) {
-        total ??= this.#open(owner, new Ceiling(ceiling.key, resetAt), quota, now);
+        total ??= this.#open(owner, new Ceiling(owner, ceiling.key, resetAt), quota, now);
         total.count += cost;
       }
-      counter ??= this.#open(owner, new Counter(key, resetAt), quota && !ceiling, now);
+      counter ??= this.#open(owner, new Counter(owner, key, resetAt), quota && !ceiling, now);
       counter.count = count;
     }
     return {
@@ -104,8 +111,8 @@ export class MemoryCounters implements Counters {
 
   async usage(now: number): Promise<Usage> {
     for (const share of this.#shares) share.reclaimAll(now);
-    const entries = this.#counters.size + this.#quotas.size;
-    return { entries, bytes: entries * BYTES_PER_COUNTER };
+    const [counters, quotas] = [this.#counters, this.#quotas];
+    return { entries: counters.size + quotas.size, bytes: counters.weight + quotas.weight };
   }
 
   clear(): void {
@@ -126,9 +133,8 @@ export class MemoryCounters implements Counters {
 
   /** A quota that finds no room among the quotas is kept as an ordinary counter. */
   #open(owner: string, counter: Counter, quota: boolean | undefined, now: number): Counter {
-    const quotas = this.#quotas;
-    const fits = quota && (quotas.size < this.maxEntries || quotas.reclaimOne(now));
-    (fits ? quotas : this.#counters).add(owner, counter, now);
+    const fits = quota && this.#quotas.makeRoomByExpiry(counter.weight, now);
+    (fits ? this.#quotas : this.#counters).add(owner, counter, now);
     return counter;
   }
 

@@ -28,6 +28,7 @@ export class Holding<Item extends Entry> implements HeapItem {
   heapIndex = 0;
   /** Of the entries that can be evicted. */
   weight = 0;
+  pinnedWeight = 0;
   /** Orders owners by their latest write. */
   turn = 0;
   #oldest: Item | undefined;

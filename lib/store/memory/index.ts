@@ -1,15 +1,26 @@
 import { z } from 'zod';
-import { parseOptions } from '../../options.js';
+import { parseOptions, positiveInteger } from '../../options.js';
 import type { Store } from '../contract.js';
 import { Listeners } from '../listeners.js';
-import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
+import { shareOpener, type StoreSizes } from '../sizes.js';
 import { MemoryCounters } from './counters.js';
 import { MemoryLogs } from './logs.js';
 import { MemoryRecords } from './records.js';
 
 export type MemoryStoreOptions = StoreSizes;
 
-const schema = z.strictObject(sizeOptions);
+const MIB = 2 ** 20;
+
+/** All that these allow at once fits the 256 MB heap that Node gets in a container of 512 MB. */
+const schema = z.strictObject({
+  maxIdempotencyBytes: positiveInteger.default(32 * MIB),
+  maxTurnBytes: positiveInteger.default(8 * MIB),
+  maxLogBytes: positiveInteger.default(32 * MIB),
+  maxCounters: positiveInteger.min(2).default(25_000),
+  maxHarnessSessions: positiveInteger.optional(),
+});
+/** `maxHarnessSessions` lifts the first, which holds about 10,000 ordinary sessions. */
+const DEFAULT_BYTES = { harness: 12 * MIB, calls: 2 * MIB, repeats: 2 * MIB };
 
 /**
  * The default store: bounded, and private to this process.
@@ -20,7 +31,11 @@ const schema = z.strictObject(sizeOptions);
 export function memoryStore(options?: MemoryStoreOptions): Store {
   const sizes = parseOptions('memoryStore', schema, options);
   const counters = new MemoryCounters(sizes.maxCounters);
-  const { shares, open } = shareOpener(sizes, (_name, limits) => new MemoryRecords(limits));
+  const { shares, open } = shareOpener(
+    sizes,
+    (_name, limits) => new MemoryRecords(limits),
+    DEFAULT_BYTES,
+  );
   const logs = new MemoryLogs(sizes.maxLogBytes);
   const listeners = new Listeners();
 

@@ -32,12 +32,12 @@ interface StoredLog {
 }
 
 class BudgetEntry extends Entry {
-  readonly pinned = false;
   readonly lastResort = false;
 
   constructor(
     readonly log: StoredLog,
     readonly weight: number,
+    readonly pinned: boolean,
     expiresAt: number,
   ) {
     super(log.id, expiresAt);
@@ -194,10 +194,23 @@ export class MemoryLogs implements Logs {
     const now = log.now();
     const expires = state !== 'open' || terms.kind === 'shared';
     const weight = BYTES_PER_LOG + content.size;
+    const pinned = state === 'open' && terms.kind === 'bytes' && this.#mayPin(log, weight);
     this.#trimmed.delete(log);
-    log.entry = new BudgetEntry(log, weight, expires ? now + terms.ttlMs : Infinity);
+    log.entry = new BudgetEntry(log, weight, pinned, expires ? now + terms.ttlMs : Infinity);
     if (entry) this.#budget.replace(entry, log.entry, now);
     else this.#budget.add(owner, log.entry, now);
+  }
+
+  /**
+   * A store that is full of finished answers is the usual state, and there any long answer makes
+   * its owner the heaviest. So answers that are still being written are spared, while they take
+   * at most a third of the budget for one owner and half of it for all.
+   */
+  #mayPin({ owner, entry }: StoredLog, weight: number): boolean {
+    const growth = weight - (entry?.pinned ? entry.weight : 0);
+    const own = this.#budget.holdingOf(owner)?.pinnedWeight ?? 0;
+    const all = this.#budget.pinnedWeight;
+    return own + growth <= this.maxBytes / 3 && all + growth <= this.maxBytes / 2;
   }
 
   #evict(log: StoredLog): void {

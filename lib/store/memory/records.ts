@@ -12,16 +12,23 @@ import { reaches } from '../owner.js';
 import { scaleOf } from '../sizes.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
+import { bytesOfText } from './text.js';
 
 /** What a record and each of its fields cost on the heap, apart from their text. */
-const BYTES_PER_RECORD = 320;
+const BYTES_PER_RECORD = 720;
 const BYTES_PER_FIELD = 32;
+const BYTES_PER_BUFFER = 200;
+/** A record's cost allows this much for the names of its owner, session and tenant. */
+const USUAL_ID_BYTES = 160;
+/** A field name up to this length is a literal that all records share, or fits a field's cost. */
+const USUAL_NAME_LENGTH = 16;
 
 class StoredRecord extends Entry {
   constructor(
     key: string,
     expiresAt: number,
     readonly fields: Fields,
+    readonly bytes: number,
     readonly weight: number,
     readonly pinned: boolean,
     readonly group: string | undefined,
@@ -37,13 +44,13 @@ class StoredRecord extends Entry {
 
 export class MemoryRecords implements Records {
   readonly #share: Share<StoredRecord>;
-  readonly #weigh: (key: string, fields: Fields) => number;
+  readonly #weigh: (bytes: number) => number;
   /** Each session's records by key, earliest created first. */
   readonly #groups = new Map<string, Map<string, StoredRecord>>();
 
   constructor(limits: ShareLimits) {
     const { limit, weigh } = scaleOf(limits);
-    this.#weigh = (key, fields) => weigh(bytesOf(key, fields));
+    this.#weigh = weigh;
     this.#share = new Share({
       limit,
       principalsFirst: limits.principalsFirst,
@@ -60,13 +67,15 @@ export class MemoryRecords implements Records {
     if (!holds(change.when, current?.fields)) return { outcome: 'unmet', fields: current?.fields };
 
     const fields = apply(change, current?.fields);
-    const weight = this.#weigh(key, fields);
-    if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
-
     const group = current ? current.group : groupOf(owner, change.session);
     const { tenant } = current ?? change;
+    const idBytes = bytesOfText(owner) + bytesOfText(group) + bytesOfText(tenant);
+    const bytes = bytesOf(key, fields) + Math.max(0, idBytes - USUAL_ID_BYTES);
+    const weight = this.#weigh(bytes);
+    if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
+
     const { ttlMs, pinned = false } = change;
-    const record = new StoredRecord(key, now + ttlMs, fields, weight, pinned, group, tenant);
+    const record = new StoredRecord(key, now + ttlMs, fields, bytes, weight, pinned, group, tenant);
     // First, so that the room which the session gives up spares another owner's record.
     if (group !== undefined) this.#trim(group, key, change.maxPerSession ?? Infinity, now);
     if (current) this.#share.replace(current, record, now);
@@ -98,7 +107,7 @@ export class MemoryRecords implements Records {
     this.#share.reclaimAll(now);
     let bytes = 0;
     for (const holding of this.#share.holdings()) {
-      for (const { key, fields } of holding) bytes += bytesOf(key, fields);
+      for (const record of holding) bytes += record.bytes;
     }
     return { entries: this.#share.size, bytes };
   }
@@ -171,10 +180,12 @@ function apply({ replace, remove, set, add }: Change, current: Fields | undefine
 }
 
 function bytesOf(key: string, fields: Fields): number {
-  let bytes = BYTES_PER_RECORD + key.length;
+  let bytes = BYTES_PER_RECORD + bytesOfText(key);
   for (const name in fields) {
     const value = fields[name]!;
-    bytes += BYTES_PER_FIELD + (typeof value === 'number' ? 0 : Buffer.byteLength(value));
+    bytes += BYTES_PER_FIELD + (name.length > USUAL_NAME_LENGTH ? bytesOfText(name) : 0);
+    if (typeof value === 'string') bytes += bytesOfText(value);
+    else if (typeof value !== 'number') bytes += BYTES_PER_BUFFER + value.length;
   }
   return bytes;
 }

@@ -42,6 +42,14 @@ export class Share<Item extends Entry> {
     return this.#byExpiry.size;
   }
 
+  get weight(): number {
+    return this.#pinnedWeight + this.#principals.weight + this.#others.weight;
+  }
+
+  get pinnedWeight(): number {
+    return this.#pinnedWeight;
+  }
+
   holdingOf(owner: string): Holding<Item> | undefined {
     return this.#holdings.get(owner);
   }
@@ -68,12 +76,16 @@ export class Share<Item extends Entry> {
     return true;
   }
 
+  /** Whether `weight` fits once expired entries have left, with nothing evicted. */
+  makeRoomByExpiry(weight: number, now: number): boolean {
+    while (this.weight + weight > this.#options.limit) if (!this.reclaimOne(now)) return false;
+    return true;
+  }
+
   /** Adds the entry as its owner's newest, and evicts others to make room. */
   add(owner: string, entry: Item, now: number): void {
     for (let done = 0; done < RECLAIMS_PER_WRITE && this.reclaimOne(now);) done += 1;
-    while (this.#weight + entry.weight > this.#options.limit) {
-      if (!this.reclaimOne(now) && !this.#evictOne()) break;
-    }
+    while (!this.makeRoomByExpiry(entry.weight, now) && this.#evictOne());
     const holding = this.#holdings.get(owner) ?? this.#admit(owner);
     entry.holding = holding;
     holding.append(entry);
@@ -104,10 +116,6 @@ export class Share<Item extends Entry> {
 
   reclaimAll(now: number): void {
     while (this.reclaimOne(now));
-  }
-
-  get #weight(): number {
-    return this.#pinnedWeight + this.#principals.weight + this.#others.weight;
   }
 
   #evictOne(): boolean {
@@ -143,6 +151,7 @@ export class Share<Item extends Entry> {
   #weigh(holding: Holding<Item>, entry: Item, change: number): void {
     const ranking = this.#rankingOf(holding);
     if (entry.pinned) {
+      holding.pinnedWeight += change;
       this.#pinnedWeight += change;
     } else {
       holding.weight += change;
