@@ -1,6 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { IncomingMessage } from 'node:http';
 import { connect } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -126,6 +127,17 @@ test('a body that had arrived can still be parsed after its client has gone', as
   await promisify(express.json())(req, res);
   res.json([req.body, req.ip]);
   expect((await send({ body: [1] })).text).toBe('[[1],"127.0.0.1"]');
+});
+
+// Node 20 has no `req.signal`.
+('signal' in IncomingMessage.prototype ? describe : describe.skip)('req.signal', () => {
+  test.each([false, true])('follows cancelOnDisconnect: %s', async (cancelOnDisconnect) => {
+    // Node 24.16 aborts the signal as soon as the body has been read, so there is no parser here.
+    const { req, leave } = await running({ before: [], cancelOnDisconnect });
+    const { signal } = req;
+    await leave();
+    expect(signal.aborted).toBe(cancelOnDisconnect);
+  });
 });
 
 test('the handler and the request log see the response finish and close once, at its end', async () => {

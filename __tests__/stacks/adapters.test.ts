@@ -8,7 +8,7 @@ import express from 'express';
 import http2Express from 'http2-express';
 import multer from 'multer';
 import serverless from 'serverless-http';
-import { idempotencyKey } from 'sessionward';
+import { idempotencyKey, turnGuard } from 'sessionward';
 import { eventually } from '../idempotency/guarded-app.js';
 import { testRegistry } from '../support/registry.js';
 
@@ -49,16 +49,25 @@ describe('under serverless-http', () => {
   });
 });
 
+test('under serverless-http, the same words after a delivered turn are a new prompt', async () => {
+  let runs = 0;
+  const turns = turnGuard({ registry: testRegistry().registry, session: () => 's' });
+  const handle = serverless(express().post('/', turns, (_req, res) => res.json(++runs)));
+  const requestContext = { identity: { sourceIp: '127.0.0.1' } };
+  const post = () => handle({ httpMethod: 'POST', path: '/', headers: {}, requestContext }, {});
+  expect([(await post()).body, (await post()).body]).toEqual(['1', '2']);
+});
+
 describe('under HTTP/2', () => {
   const cleanups = [];
   afterEach(() => cleanups.splice(0).forEach((cleanup) => cleanup()));
 
   /** With no `handler`, each response is left to the test. */
-  async function serve({ before = [], handler } = {}) {
+  async function serve({ before = [], handler, guard = idempotencyKey } = {}) {
     const { registry, warnings } = testRegistry();
     const runs = [];
     const app = http2Express(express).set('env', 'test');
-    app.post('/', ...before, idempotencyKey({ registry }), (req, res, next) => {
+    app.post('/', ...before, guard({ registry }), (req, res, next) => {
       runs.push({ req, res, next });
       return handler?.(req, res);
     });
@@ -80,7 +89,7 @@ describe('under HTTP/2', () => {
       return { session, stream, done };
     }
     const run = () => eventually(() => runs.length > 0).then(() => runs[0]);
-    return { begin, send: (...sent) => begin(...sent).done, run, warnings };
+    return { begin, send: (...sent) => begin(...sent).done, run, warnings, registry };
   }
 
   test('a refusal has its status and headers', async () => {
@@ -120,6 +129,32 @@ describe('under HTTP/2', () => {
     await pipeline(Readable.from(['two;', 'three']), res);
     expect(await follower).toMatchObject({ text: 'one;two;three', replayed: true });
     expect(events).toEqual(['finish', 'close']);
+  });
+
+  test.each([
+    ['before its headers', () => {}, { status: 409, retry: 'false' }],
+    ['in its answer', (res) => res.write('one;'), { status: 200, text: 'one;' }],
+  ])('a turn is stopped %s', async (_, answer, expected) => {
+    const guard = (options) => turnGuard({ ...options, session: () => 's' });
+    const { begin, run, registry } = await serve({ guard });
+    const first = begin();
+    const { req, res, next } = await run();
+    answer(res);
+    const closed = once(res, 'close').then(() => next(req.turn.signal.reason));
+    await registry.endSession({ session: 's' });
+    await closed;
+    expect(await first.done).toMatchObject(expected);
+  });
+
+  test('a turn outlives its stream, and is joined', async () => {
+    const guard = (options) => turnGuard({ ...options, session: () => 's' });
+    const { begin, send, run } = await serve({ guard });
+    const first = begin();
+    const { req, res } = await run();
+    first.stream.close(constants.NGHTTP2_CANCEL);
+    await eventually(() => req.stream.destroyed);
+    await Promise.all([once(res, 'close'), res.end('missed')]);
+    expect((await send()).text).toBe('missed');
   });
 
   test('a follower of an answer that breaks gets an error, and not its end', async () => {

@@ -39,6 +39,18 @@ onEachStore((instances) => {
     expect(order).toEqual(['0', '1', '3', '4']);
   });
 
+  test('a burst of messages on one instance runs in order', async () => {
+    const { one } = await instances({ onBusy: 'queue' });
+    const order = [];
+    const results = [];
+    for (let number = 0; number < 30; number += 1) {
+      results.push(one.turns.run(ANN, () => order.push(number)));
+      if (number % 3 === 0) await new Promise(setImmediate);
+    }
+    await Promise.all(results);
+    expect(order).toEqual([...Array(30).keys()]);
+  });
+
   test('in a queue, a keyed copy joins its prompt, and takes over if that one leaves', async () => {
     const { one, two } = await instances({ onBusy: 'queue' });
     const first = await streaming(one, 'hi', { key: 'a' });

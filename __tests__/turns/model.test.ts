@@ -1,3 +1,4 @@
+// oxlint-disable jest/no-standalone-expect -- The model's steps check their own results.
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { memoryStore } from 'sessionward';
@@ -6,8 +7,7 @@ import { chatApp, disconnect, eventually } from './chat-app.js';
 
 const step = fc.record({
   action: fc.constantFrom(
-    ...['prompt', 'prompt', 'prompt', 'resume', 'write', 'finish', 'finish', 'drop', 'drop'],
-    ...['stop', 'kill'],
+    ...'prompt prompt prompt resume write finish finish drop drop stop kill'.split(' '),
   ),
   instance: fc.nat(1),
   session: fc.constantFrom('s', 's', 's', 't'),

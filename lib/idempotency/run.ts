@@ -2,7 +2,7 @@ import { deserialize, serialize } from 'node:v8';
 import type { Claim } from '../answer/claim.js';
 import { fingerprint } from '../answer/fingerprint.js';
 import { bytesOf } from '../answer/replay.js';
-import type { RefusalCode } from '../codes.js';
+import { type Refused, refused } from '../answer/refused.js';
 import type { Refusal } from '../refusal.js';
 import type { CallerLike } from '../registry/caller.js';
 import { StoreUnavailableError } from '../store/contract.js';
@@ -11,16 +11,7 @@ import type { IdempotencySettings } from './options.js';
 import { BODY_TOO_DEEP, keyMissing, OBSTACLES, reportRefusal, reportReplay } from './refusals.js';
 
 /** A replayed `value` is a structured clone of the first. */
-export type RunResult<Value> =
-  | { outcome: 'ran' | 'replayed'; value: Value }
-  | {
-      outcome: 'refused';
-      code: RefusalCode;
-      status: number;
-      detail: string;
-      /** Only a refusal that has this is worth a retry. */
-      retryAfterMs?: number;
-    };
+export type RunResult<Value> = { outcome: 'ran' | 'replayed'; value: Value } | Refused;
 
 /** No request has this target, so its keys never meet those of a route. */
 const target = 'run';
@@ -36,8 +27,7 @@ export async function runOnce<Value>(
   const caller = core.callers.callerOf(source);
   const refuse = (refusal: Refusal): RunResult<Value> => {
     reportRefusal(core, refusal, caller);
-    const { code, status, detail, retryAfterMs } = refusal;
-    return { outcome: 'refused', code, status, detail, ...(retryAfterMs && { retryAfterMs }) };
+    return refused(refusal);
   };
 
   const key = checkKey(givenKey) ?? (required ? keyMissing() : undefined);

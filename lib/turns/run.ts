@@ -1,7 +1,7 @@
-import type { RefusalCode } from '../codes.js';
+import { type Refused, refused } from '../answer/refused.js';
 import type { Refusal } from '../refusal.js';
 import type { CallerLike } from '../registry/caller.js';
-import { Admission, callerOf } from './admit.js';
+import { callerOf, Entrant } from './entrant.js';
 import type { StopReason, TurnSettings } from './options.js';
 import { IN_PROGRESS, report, SESSION_MISSING } from './refusals.js';
 import type { Turn } from './turn.js';
@@ -19,14 +19,7 @@ export type TurnResult<Value> =
   | { outcome: 'ran'; value: Value }
   /** `value` is what the work returned after it was stopped, if it did so in time. */
   | { outcome: 'stopped'; reason: StopReason; value?: Value }
-  | {
-      outcome: 'refused';
-      code: RefusalCode;
-      status: number;
-      detail: string;
-      /** Only a refusal that has this is worth a retry. */
-      retryAfterMs?: number;
-    };
+  | Refused;
 
 export async function runTurn<Value>(
   settings: TurnSettings,
@@ -34,12 +27,12 @@ export async function runTurn<Value>(
   work: (turn: TurnContext) => Value | PromiseLike<Value>,
 ): Promise<TurnResult<Value>> {
   const caller = await callerOf(settings, source);
-  const refuse = ({ code, status, detail, retryAfterMs }: Refusal): TurnResult<Value> => {
-    report(settings, { action: 'refuse', code }, caller);
-    return { outcome: 'refused', code, status, detail, ...(retryAfterMs && { retryAfterMs }) };
+  const refuse = (refusal: Refusal): TurnResult<Value> => {
+    report(settings, { action: 'refuse', code: refusal.code }, caller);
+    return refused(refusal);
   };
   if (caller.session === undefined) return refuse(SESSION_MISSING);
-  const entry = await new Admission(settings, { caller, answer: 'none' }).decide();
+  const entry = await new Entrant(settings, { caller, answer: 'none' }).decide();
   if (entry.outcome !== 'begun') return refuse('refusal' in entry ? entry.refusal : IN_PROGRESS);
 
   const { turn } = entry;

@@ -1,7 +1,7 @@
 import { Claims } from '../answer/claims.js';
 import { instanceOf } from '../answer/lease.js';
 import { Waiter } from '../answer/waiting-room.js';
-import { keyOf } from './line.js';
+import { keyOf, type Place } from './line.js';
 import type { TurnSettings } from './options.js';
 
 /** Leads from a turn to the claim that holds its answer. */
@@ -74,4 +74,13 @@ export async function watchTicket(
 /** The ticket, once it is known whether its instance is alive. */
 export function settledTicket(settings: TurnSettings, owner: string, id: string) {
   return watchTicket(settings, owner, id, ({ state }) => state === 'doubted');
+}
+
+/** The places whose turns still run or wait, each with its ticket. */
+export async function withTickets(settings: TurnSettings, owner: string, places: Place[]) {
+  const tickets = await Promise.all(places.map(({ id }) => settledTicket(settings, owner, id)));
+  return places.flatMap((place, at) => {
+    const ticket = tickets[at];
+    return ticket?.state === 'running' ? [{ place, ticket }] : [];
+  });
 }

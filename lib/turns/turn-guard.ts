@@ -5,7 +5,7 @@ import type { CallerLike } from '../registry/caller.js';
 import { parseTurnOptions, type TurnGuardOptions } from './options.js';
 import { runTurn, type TurnContext, type TurnResult } from './run.js';
 import { TurnRequest } from './turn-request.js';
-import { Turns } from './turn.js';
+import { Turns } from './turns.js';
 
 declare global {
   namespace Express {

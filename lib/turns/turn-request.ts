@@ -10,7 +10,7 @@ import { sendJson } from '../http/respond.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { stoppedRequests } from '../registry/budget.js';
 import { budgetOwnerOf, type Caller, scopeOf } from '../registry/caller.js';
-import { Admission, callerOf, type Prompt, withTickets } from './admit.js';
+import { callerOf, Entrant, type Prompt } from './entrant.js';
 import { Line, type Place } from './line.js';
 import type { TurnSettings } from './options.js';
 import {
@@ -22,8 +22,9 @@ import {
   STOPPED,
 } from './refusals.js';
 import { TurnResponse } from './response.js';
-import { readTicket, settledTicket, type Ticket } from './ticket.js';
-import { type Turn, Turns } from './turn.js';
+import { readTicket, settledTicket, type Ticket, withTickets } from './ticket.js';
+import type { Turn } from './turn.js';
+import { Turns } from './turns.js';
 
 /** One request to start, resume or stop a turn. */
 export class TurnRequest {
@@ -52,10 +53,10 @@ export class TurnRequest {
     const answer = keyed?.claim ?? 'own';
     const prompt: Prompt = { caller, answer, request, tried, left: left.signal, req };
     for (;;) {
-      const entry = await new Admission(settings, prompt).decide();
+      const entry = await new Entrant(settings, prompt).decide();
       if (entry.outcome === 'refused') return this.#refuse(entry.refusal);
       if (entry.outcome === 'begun') return this.#run(entry.turn, entry.answer!, next);
-      if (await this.#read(entry.ticket, entry.finished ? 'missed' : 'joined')) return;
+      if ((await this.#read(entry.ticket, entry.finished ? 'missed' : 'joined')) !== 'none') return;
       tried.add(entry.ticket.id);
     }
   }
@@ -68,7 +69,7 @@ export class TurnRequest {
     if (settings.core.draining) return this.#refuse(SHUTTING_DOWN);
     const ticket = await this.#find(query.id).catch(refusalFor);
     if (ticket instanceof Refusal) return this.#refuse(ticket);
-    if (ticket && (await this.#read(ticket, 'resumed', query.offset))) return;
+    if (ticket && (await this.#read(ticket, 'resumed', query.offset)) !== 'none') return;
     if (isAnswerable(res)) res.status(204).end();
   }
 
@@ -115,9 +116,9 @@ export class TurnRequest {
     if (!turn.stopped) next();
   }
 
-  /** Answers with the turn's answer, or with why not. Resolves to false if it has none to give. */
+  /** Sends the turn's answer, or why it cannot be sent, unless there is none. */
   async #read({ id, answer: name }: Ticket, how: 'joined' | 'missed' | 'resumed', offset = 0) {
-    if (!name) return false;
+    if (!name) return 'none';
     const { settings, req, res } = this;
     const { core, records } = settings;
     const caller = this.#caller;
@@ -126,16 +127,15 @@ export class TurnRequest {
     const rules = name.keyed ? { ...settings, records: core.idempotencyRecords } : settings;
     const claims = core.part(Claims);
     const found = await claims.find(work, rules, name.token, res);
-    if (!isAnswerable(res)) return true;
-    if (found.outcome === 'gone' || (found.outcome === 'lost' && how === 'missed')) return false;
+    if (!isAnswerable(res)) return;
+    if (found.outcome === 'gone' || (found.outcome === 'lost' && how === 'missed')) return 'none';
 
     const stopped = found.outcome === 'stopped';
-    const answer = 'answer' in found && !(stopped && how !== 'resumed') && found.answer;
-    const obstacle = answer ? claims.follow(work, rules, answer, res) : found.outcome;
-    if (!answer || obstacle) {
-      this.#refuse(stopped && !answer ? STOPPED : OBSTACLES[obstacle as keyof typeof OBSTACLES]);
-      return true;
-    }
+    if (!('answer' in found)) return this.#refuse(OBSTACLES[found.outcome]);
+    const { answer } = found;
+    if (!answer || (stopped && how !== 'resumed')) return this.#refuse(STOPPED);
+    const obstacle = claims.follow(work, rules, answer, res);
+    if (obstacle) return this.#refuse(OBSTACLES[obstacle]);
 
     const code = how === 'resumed' ? 'turn_resumed' : 'turn_joined';
     report(settings, { action: 'replay', code, turn: id }, caller, req);
@@ -151,7 +151,6 @@ export class TurnRequest {
       beforeEnd,
       onHead: () => how === 'resumed' && uncache(res),
     });
-    return true;
   }
 
   async #identify(): Promise<{ id: string | undefined; offset: number } | Refusal> {

@@ -11,12 +11,13 @@ import { IN_PROGRESS, OBSTACLES, QUEUE_FULL, refusalFor, report, STOPPED } from 
 import {
   type AnswerName,
   readTicket,
-  settledTicket,
   type Ticket,
   ticketKey,
   watchTicket,
+  withTickets,
 } from './ticket.js';
-import { Turn, Turns } from './turn.js';
+import { Turn } from './turn.js';
+import { Turns } from './turns.js';
 
 const MAX_WAITING = 32;
 /** A client can invent tenants, and each has a queue of its own in the one record. */
@@ -36,6 +37,9 @@ export interface Prompt {
   req?: Request;
 }
 
+/** A turn that has a place in line, and the ids of those that it has to wait for. */
+type Placed = { outcome: 'placed'; turn: Turn; ahead: string[] };
+
 export type Entry =
   | { outcome: 'begun'; turn: Turn; answer: Claim | undefined }
   | { outcome: 'joined'; ticket: Ticket; finished: boolean }
@@ -48,17 +52,8 @@ export async function callerOf(settings: TurnSettings, source: CallerLike): Prom
   return { ...caller, session: idOf(await settings.session(source as Request)) };
 }
 
-/** The places whose turns still run or wait, each with its ticket. */
-export async function withTickets(settings: TurnSettings, owner: string, places: Place[]) {
-  const tickets = await Promise.all(places.map(({ id }) => settledTicket(settings, owner, id)));
-  return places.flatMap((place, at) => {
-    const ticket = tickets[at];
-    return ticket?.state === 'running' ? [{ place, ticket }] : [];
-  });
-}
-
 /** One prompt on its way into its session. */
-export class Admission {
+export class Entrant {
   readonly #line: Line;
   readonly #place: Place;
   #turn: Turn | undefined;
@@ -86,6 +81,18 @@ export class Admission {
   }
 
   async #enter(): Promise<Entry | Refusal> {
+    const { core, onBusy } = this.settings;
+    // A prompt that has to try twice must not be overtaken by the next one to this instance.
+    const placed = await (onBusy === 'reject'
+      ? this.#takePlace()
+      : core.part(Turns).inOrder(this.#line.key, () => this.#takePlace()));
+    if (!placed) return QUEUE_FULL;
+    if (placed instanceof Refusal || placed.outcome !== 'placed') return placed;
+    if (placed.ahead.length > 0) await this.#waitFor(placed.turn, placed.ahead);
+    return this.#begin(placed.turn);
+  }
+
+  async #takePlace(): Promise<Placed | Entry | Refusal> {
     const { settings, prompt } = this;
     const place = this.#place;
     for (;;) {
@@ -103,13 +110,8 @@ export class Admission {
       const places = [...live.map((each) => each.place), place];
       const written = await this.#line.replace(read, places, turn.ticket.lease.pinned);
       if (written === 'full') return OBSTACLES.full;
-      if (written === 'unmet') continue;
-      if (rivals.length > 0)
-        await this.#waitFor(
-          turn,
-          rivals.map(({ ticket }) => ticket.id),
-        );
-      return this.#begin(turn);
+      const ahead = rivals.map(({ ticket }) => ticket.id);
+      if (written === 'written') return { outcome: 'placed', turn, ahead };
     }
   }
 
