@@ -76,7 +76,9 @@ test.each([false, true])(
       expect(await textOf(send(bearer('ann:admin')))).toBe('done');
       const { status, headers } = await send(bearer('ann:read'));
       expect(status).toBe(403);
-      expect(headers.get('www-authenticate')).toMatch(/error="insufficient_scope".*scope="admin"/);
+      expect(headers.get('www-authenticate')).toMatch(
+        /error="insufficient_scope".*scope="read admin"/,
+      );
     }
   },
 );

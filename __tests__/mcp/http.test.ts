@@ -1,4 +1,5 @@
 import { expect, test } from '@jest/globals';
+import supertest from 'supertest';
 import express from 'express';
 import { mcpSessionRouter } from 'sessionward';
 import { setUp } from './support/router.js';
@@ -66,6 +67,74 @@ test('gives an allowed origin what a browser needs', async () => {
   expect(headers.get('access-control-expose-headers')).toMatch(/Mcp-Session-Id, WWW-Authenticate/);
   expect(headers.get('vary')).toBe('Origin');
 });
+
+test('a browser gets through authentication that is in front, and can read its 401', async () => {
+  const Origin = 'https://app.example';
+  const requireLogin = (req, res, next) => (req.user ? next() : res.sendStatus(401));
+  const mount = (app, router) => app.use('/mcp', router.cors, requireLogin, router);
+  const { url } = await setUp({ allowedOrigins: [Origin], mount });
+  const responses = [
+    await fetch(url, { method: 'OPTIONS', headers: { Origin } }),
+    await initialize(url, { Origin }),
+    await initialize(url, { Origin, 'X-Test-Login': 'ann' }),
+  ];
+  expect(responses.map(({ status }) => status)).toEqual([204, 401, 200]);
+  for (const { headers } of responses) {
+    expect(Object.fromEntries(headers)).toMatchObject({
+      'access-control-allow-origin': Origin,
+      'access-control-allow-credentials': 'true',
+      'access-control-expose-headers': 'Mcp-Session-Id, WWW-Authenticate, Retry-After',
+    });
+  }
+});
+
+test.each([
+  ['127.0.0.1:3000', 'true'],
+  ['mcp.example', undefined],
+])('by default, a local page may send cookies to %s: %s', async (Host, allowed) => {
+  const { origin } = await setUp();
+  const { headers } = await supertest(origin)
+    .options('/mcp')
+    .set({ Host, Origin: 'http://localhost:5173' });
+  expect(headers['access-control-allow-credentials']).toBe(allowed);
+});
+
+test.each([
+  [
+    ['https://*.example.com'],
+    ['https://a.example.com', 'https://A.b.example.com'],
+    [
+      'https://example.com',
+      'https://aexample.com',
+      'https://a.example.com.net',
+      'http://a.example.com',
+      'https://a.example.com:8',
+    ],
+  ],
+  [['http://localhost:*'], ['http://localhost', 'http://localhost:5173'], ['http://localhost.net']],
+  [['HTTPS://App.example:443/'], ['https://app.example'], ['https://appxexample', 'null']],
+  [
+    [/^https:\/\/pr-\d+\.example$/g],
+    ['https://pr-1.example', 'https://pr-2.example'],
+    ['https://pr-x.example'],
+  ],
+  [(origin) => origin.endsWith('.test'), ['https://a.test'], ['http://localhost']],
+  [async () => false, [], ['https://a.test']],
+])('allowedOrigins takes %s', async (allowedOrigins, allowed, refused) => {
+  const { url } = await setUp({ allowedOrigins });
+  const passed = [];
+  for (const Origin of [...allowed, ...refused]) {
+    if ((await fetch(url, { method: 'OPTIONS', headers: { Origin } })).ok) passed.push(Origin);
+  }
+  expect(passed).toEqual(allowed);
+});
+
+test.each([[['*']], [['example.com']], [['https://a.*.com']], ['https://example.com']])(
+  'allowedOrigins refuses %j',
+  async (allowedOrigins) => {
+    await expect(setUp({ allowedOrigins })).rejects.toThrow(/allowedOrigins.*expected a function/);
+  },
+);
 
 test('works behind a proxy that Express was not told to trust', async () => {
   const { url, warnings } = await setUp();

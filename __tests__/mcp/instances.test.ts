@@ -248,3 +248,45 @@ test("a paired account's streams are out of reach elsewhere, and once it unpairs
   await onA.call('disconnect_session');
   expect(await resume(onA)).toBe(400);
 });
+
+test('what a client makes an instance publish is limited, for that client alone', async () => {
+  const { a, onA, advance } = await twoInstances();
+  const large = notification('notifications/whatever', { text: 'x'.repeat(4e6) });
+  const statuses = [];
+  for (let count = 0; count < 4; count += 1) statuses.push((await onA.send(large)).status);
+  expect(statuses).toEqual([202, 202, 202, 202]);
+  expect(await refusalOf(onA.send(large))).toEqual([429, 'too_many_messages']);
+  expect((await onA.send(notification('notifications/cancelled', { requestId: 1 }))).status).toBe(
+    202,
+  );
+  expect((await (await open(a.url, login('bob'))).send(large)).status).toBe(202);
+  advance(MINUTE);
+  expect((await onA.send(large)).status).toBe(202);
+});
+
+test.each([false, true])('forget holds everywhere, with the news lost: %s', async (deaf) => {
+  const ends = [];
+  const { a, b, onA, onB } = await twoInstances(
+    { onSessionEnd: (end) => ends.push(end.reason) },
+    login('ann'),
+  );
+  await onB.call('echo');
+  b.link.deaf = deaf;
+  await a.registry.forget({ principal: 'ann' });
+  expect([await onB.status(), await onA.status()]).toEqual([404, 404]);
+  expect([a.built[0].closed, b.built[0].closed.length]).toEqual([['forgotten'], 1]);
+  expect(ends).toEqual(['forgotten']);
+});
+
+test('an end is told once, by the instance that was asked, even if it has served nothing', async () => {
+  const ends = [];
+  const { a, b, onA, onB } = await twoInstances({ onSessionEnd: (end) => ends.push(end) });
+  await b.registry.endSession({ principal: 'ann', session: 's' });
+  const other = await open(a.url, headers);
+  await other.at(b.url).delete();
+  await Promise.all([onB.status(), a.registry.close(), b.registry.close()]);
+  expect(ends).toMatchObject([
+    { sessionId: onA.id, reason: 'ended' },
+    { sessionId: other.id, reason: 'deleted' },
+  ]);
+});

@@ -194,7 +194,7 @@ test('onClose runs once, with the reason, on every path', async () => {
   expect(await refusalOf(initialize(url))).toEqual([503, 'shutting_down']);
 });
 
-test('registry.close answers running calls, ends streams and awaits every callback', async () => {
+test('at its time limit, registry.close fails running calls, ends streams and awaits every callback', async () => {
   const done = [];
   const before = ({ onClose }) => {
     onClose(() => Promise.reject(new Error('no')));
@@ -206,8 +206,9 @@ test('registry.close answers running calls, ends streams and awaits every callba
   const response = session.at(url, { Accept: 'text/event-stream' }).send(toolCall('hold'));
   const { signal } = await next('held');
 
-  await registry.close();
-  expect([done, warnings, signal.aborted]).toEqual([['slow'], ['close_failed'], true]);
+  await registry.close({ timeoutMs: 10 });
+  expect([done, signal.aborted]).toEqual([['slow'], true]);
+  expect(warnings).toEqual(['close_timed_out', 'close_failed']);
   expect(await stream.rest()).toEqual([]);
   expect(await eventsOf(await response).rest()).toMatchObject([{ id: 1, error: {} }]);
 });
@@ -250,4 +251,28 @@ test('neither a live session nor a pooled server keeps the request that built it
     kept = kept.filter((request) => request.deref());
   }
   expect([requests.length, kept.length]).toEqual([2, 0]);
+});
+
+test("the bodies of one principal's running calls are bounded, until they are answered", async () => {
+  const { url, next } = await setUp();
+  const session = await open(url, login('ann'));
+  const large = (tool) => toolCall(tool, 'x'.repeat(4e6));
+  const held = [];
+  for (let count = 0; count < 4; count += 1) {
+    const response = session.send(large('hold'));
+    held.push({ ...(await next('held')), response });
+  }
+  expect(await refusalOf(session.send(large('hold')))).toEqual([503, 'request_limit_reached']);
+  expect(await session.status()).toBe(200);
+  expect(await (await open(url, login('bob'))).call('echo', 'x'.repeat(4e6))).toHaveLength(4e6);
+  held[0].finish('');
+  await (await held[0].response).text();
+  expect(await session.call('echo', 'x'.repeat(4e6))).toHaveLength(4e6);
+});
+
+test('records with large handshakes are bounded in bytes', async () => {
+  const { url, registry } = await setUp({ maxResurrectableSessions: 300, reusable: true });
+  const hello = { ...HELLO, capabilities: { experimental: { a: { b: 'x'.repeat(3900) } } } };
+  for (let count = 0; count < 300; count += 1) await initialize(url, {}, hello);
+  expect((await registry.snapshot()).mcp.bytes).toBeLessThanOrEqual(2 ** 20);
 });

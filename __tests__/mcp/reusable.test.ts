@@ -1,8 +1,19 @@
 import { expect, test } from '@jest/globals';
+import { Server } from '@modelcontextprotocol/server';
 import { z } from 'zod';
 import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
-import { HELLO, open, rpc, stateless, textOf, toolCall } from './support/wire.js';
+import {
+  answerOf,
+  HELLO,
+  notification,
+  open,
+  refusalOf,
+  rpc,
+  stateless,
+  textOf,
+  toolCall,
+} from './support/wire.js';
 
 const setUpReusable = (options) => setUp({ reusable: true, ...options });
 const namesOf = ({ result }) => result.tools.map(({ name }) => name);
@@ -150,3 +161,74 @@ test("Mcp-Param headers are checked even if the SDK's way to read a schema goes"
   const headers = { 'Mcp-Param-Region': 'us' };
   expect((await stateless(url, toolCall('route', 'eu'), { headers })).status).toBe(400);
 });
+
+test("a busy session's server never serves other credentials, and still finishes its call", async () => {
+  const { url, built, next } = await setUpReusable({ verifyToken });
+  const admin = await open(url, bearer('ann:admin'));
+  built[0].server.registerTool('wipe', {}, () => text('wiped'));
+  const running = textOf(admin.send(toolCall('hold')));
+  const held = await next('held');
+
+  const reader = admin.at(url, bearer('ann:read'));
+  expect(JSON.stringify(await reader.ask('tools/call', { name: 'wipe' }))).toMatch(/not found/);
+  expect(built.map(({ closed }) => closed)).toEqual([[], []]);
+  held.finish('done');
+  expect([await running, built[0].closed]).toEqual(['done', ['replaced']]);
+});
+
+test('requests that race for a rebuild each get a server for their own credentials', async () => {
+  const server = async ({ req }) => {
+    await new Promise((resolve) => setTimeout(resolve, 20));
+    const mcp = buildServer('v2');
+    mcp.registerTool('built-for', {}, () => text(req.get('Authorization').slice(7)));
+    return mcp;
+  };
+  const { url, clock } = await setUpReusable({ verifyToken, server });
+  const session = await open(url, bearer('ann'));
+  clock.advance(30 * MINUTE);
+  const tokens = ['ann:admin', 'ann:read', 'ann:admin', 'ann'];
+  const calls = tokens.map((token) => session.at(url, bearer(token)).call('built-for'));
+  expect(await Promise.all(calls)).toEqual(tokens);
+});
+
+test('replaced servers that are still working are bounded, and can be cancelled', async () => {
+  const { url, next, built } = await setUpReusable({ verifyToken, maxSessionsPerIdentity: 1 });
+  const session = await open(url, bearer('ann:0'));
+  const as = (index) => session.at(url, bearer(`ann:${index}`));
+  for (const index of [0, 1]) {
+    as(index)
+      .send(toolCall('hold', '', undefined, index))
+      .catch(() => {});
+    await next('held');
+  }
+  expect(await refusalOf(as(2).send(toolCall('echo')))).toEqual([503, 'request_limit_reached']);
+  await as(2).send(notification('notifications/cancelled', { requestId: 0 }));
+  expect([await as(2).status(), built[0].closed]).toEqual([200, ['replaced']]);
+  await session.delete();
+  expect(built.map(({ closed }) => closed)).toEqual([['replaced'], ['deleted'], ['deleted']]);
+});
+
+test.each([0, 5000])(
+  "a stateless list is kept only for its server's ttlMs of %d",
+  async (ttlMs) => {
+    let version = 0;
+    const server = () => {
+      const mcp = new Server({ name: 's', version: '1' }, { capabilities: { resources: {} } });
+      mcp.setRequestHandler('resources/list', () => ({
+        resources: [{ name: `${++version}`, uri: 'a://b' }],
+        ttlMs,
+      }));
+      return mcp;
+    };
+    const { url, clock } = await setUpReusable({ server });
+    const seen = [];
+    for (const waitMs of [0, 2000, 3001]) {
+      clock.advance(waitMs);
+      const { result } = await answerOf(stateless(url, rpc('resources/list')));
+      seen.push(`${result.resources[0].name} for ${result.ttlMs}`);
+    }
+    expect(seen).toEqual(
+      ttlMs ? ['1 for 5000', '1 for 3000', '2 for 5000'] : ['1 for 0', '2 for 0', '3 for 0'],
+    );
+  },
+);

@@ -1,8 +1,19 @@
 import { EventEmitter, once } from 'node:events';
 import { expect, test } from '@jest/globals';
 import { memoryStore } from 'sessionward';
-import { MINUTE, setUp } from './support/router.js';
-import { open, refusalOf, stateless, toolCall } from './support/wire.js';
+import { remoteStore } from '../support/remote-store.js';
+import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
+import {
+  eventsOf,
+  initialize,
+  notification,
+  open,
+  refusalOf,
+  rpc,
+  stateless,
+  textOf,
+  toolCall,
+} from './support/wire.js';
 
 /** Once armed, `pass` holds its next caller until the test lets it go. */
 function gate() {
@@ -58,14 +69,101 @@ test('a stateless call that was waiting on the store at shutdown builds nothing'
 
 test('a rebuild that shutdown cuts short gets 503, never 404', async () => {
   const held = gate();
-  const { url, clock, registry } = await setUp({ before: held.pass });
-  const session = await open(url);
+  const { url, clock, registry } = await setUp({ before: held.pass, verifyToken });
+  const session = await open(url, bearer('ann'));
   clock.advance(30 * MINUTE);
   const armed = held.arm();
   const response = session.send(toolCall('echo'));
   const go = await armed;
-  const closing = registry.close();
+  const closing = registry.close({ timeoutMs: 0 });
+  await new Promise((resolve) => process.emitWarning.mockImplementation(resolve));
   go();
   await closing;
   expect(await refusalOf(response)).toEqual([503, 'shutting_down']);
+});
+
+test.each([false, true])(
+  'close finishes the calls of both eras and refuses new ones, reusable: %s',
+  async (reusable) => {
+    const { url, registry, next, warnings } = await setUp({ reusable });
+    const session = await open(url);
+    const listen = rpc('subscriptions/listen', { notifications: { toolsListChanged: true } });
+    const [get, listening] = [await session.listen(), eventsOf(await stateless(url, listen))];
+    const inSession = textOf(session.send(toolCall('hold')));
+    const first = await next('held');
+    const alone = textOf(stateless(url, toolCall('hold')));
+    const second = await next('held');
+
+    const closing = registry.close();
+    expect(await get.rest()).toEqual([]);
+    expect((await listening.rest()).at(-1).result.resultType).toBe('complete');
+    const late = [
+      session.send(toolCall('echo')),
+      session.get(),
+      initialize(url),
+      stateless(url, toolCall('echo')),
+    ];
+    for (const response of await Promise.all(late)) {
+      expect(response.headers.get('retry-after')).toBe('1');
+      expect(await refusalOf(response)).toEqual([503, 'shutting_down']);
+    }
+    first.finish('one');
+    expect(await inSession).toBe('one');
+    second.finish('two');
+    await closing;
+    expect([await alone, warnings]).toEqual(['two', []]);
+  },
+);
+
+test('a call whose client has gone is finished, and its answer waits on another instance', async () => {
+  const shared = memoryStore();
+  const instance = () => setUp({ store: { ...remoteStore(shared).store, close: async () => {} } });
+  const [leaving, staying] = [await instance(), await instance()];
+  const session = await open(leaving.url);
+  const response = session.send(toolCall('hold', '', { progressToken: 1 }));
+  const { notify, finish } = await leaving.next('held');
+  await notify({ method: 'notifications/progress', params: { progressToken: 1, progress: 1 } });
+  const stream = eventsOf(await response);
+  await stream.next();
+  const resumed = await session.listen(stream.lastEventId);
+
+  const closing = leaving.registry.close();
+  expect(await resumed.rest()).toEqual([]);
+  finish('saved');
+  await closing;
+  const rest = await (await session.at(staying.url).listen(stream.lastEventId)).rest();
+  expect(rest).toMatchObject([{ result: { content: [{ text: 'saved' }] } }]);
+});
+
+test('a question, its answer and a cancel still get through', async () => {
+  const { url, registry, next, warnings } = await setUp();
+  const session = await open(url);
+  const response = session.send(toolCall('hold'));
+  const { mcp, signal } = await next('held');
+  const closing = registry.close();
+
+  const requestedSchema = { type: 'object', properties: {} };
+  const asking = mcp.server.elicitInput({ message: 'Go on?', requestedSchema });
+  const { id } = await eventsOf(await response).next();
+  await session.send({ jsonrpc: '2.0', id, result: { action: 'decline' } });
+  expect(await asking).toEqual({ action: 'decline' });
+  await session.send(notification('notifications/cancelled', { requestId: 1 }));
+  await closing;
+  expect([signal.aborted, warnings]).toEqual([true, []]);
+});
+
+test('no connection is kept alive once its call has been answered', async () => {
+  const sockets = [];
+  const mount = (app, router) =>
+    app.use('/mcp', (req, _res, next) => (sockets.push(req.socket), next()), router);
+  const { url, registry, next } = await setUp({ mount });
+  const session = await open(url);
+  const response = textOf(session.send(toolCall('hold')));
+  const { finish } = await next('held');
+  const socket = sockets.at(-1);
+  const closing = registry.close();
+  expect((await initialize(url)).headers.get('connection')).toBe('close');
+  finish('done');
+  await Promise.all([closing, response]);
+  expect(socket.timeout).toBe(500);
 });

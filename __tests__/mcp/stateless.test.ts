@@ -111,8 +111,20 @@ test('listen streams are capped, oldest closed first', async () => {
   for (let count = 0; count < 41; count += 1)
     streams.push(await listen(url, { toolsListChanged: true }));
   await router.notify.toolsChanged();
-  await expect(streams[0].next()).rejects.toBeDefined();
+  const _meta = { 'io.modelcontextprotocol/subscriptionId': 1 };
+  expect(await streams[0].rest()).toEqual([
+    { jsonrpc: '2.0', id: 1, result: { resultType: 'complete', _meta } },
+  ]);
   expect(await streams[1].next()).toBeDefined();
+});
+
+test('listen streams are capped in bytes too', async () => {
+  const { url } = await setUp({ maxSessions: 1 });
+  const resourceSubscriptions = [`notes://${'x'.repeat(30_000)}`];
+  const streams = [];
+  for (let count = 0; count < 5; count += 1)
+    streams.push(await listen(url, { resourceSubscriptions }));
+  expect(await streams[0].rest()).toMatchObject([{ result: { resultType: 'complete' } }]);
 });
 
 test('a server of an SDK copy that cannot be loaded falls back to sessions, with a warning', async () => {

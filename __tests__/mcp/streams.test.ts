@@ -1,7 +1,8 @@
-import { describe, expect, test } from '@jest/globals';
+import { once } from 'node:events';
+import { describe, expect, jest, test } from '@jest/globals';
 import compression from 'compression';
 import { memoryStore } from 'sessionward';
-import { MINUTE, setUp } from './support/router.js';
+import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
 import {
   eventsOf,
   HELLO,
@@ -151,19 +152,81 @@ test("a call's stream cannot be resumed from another session", async () => {
   expect(await refusalOf(response)).toEqual([400, 'stream_not_found']);
 });
 
-test("a session keeps only its latest calls' streams", async () => {
-  const { url, next } = await setUp();
-  const session = await open(url);
+test('all sessions together keep only the latest streams that were delivered', async () => {
+  const { url, next, registry } = await setUp();
   const statuses = [];
   const ids = [];
-  for (let round = 0; round < 2; round += 1) {
+  for (let round = 0; round < 7; round += 1) {
+    const session = await open(url);
     const { held, stream } = await streamingCall(session, next);
-    ids.push(stream.lastEventId);
+    ids.push([session, stream.lastEventId]);
     held.finish('x'.repeat(3e6));
     await stream.rest();
   }
-  for (const id of ids) statuses.push((await session.get({ 'Last-Event-ID': id })).status);
-  expect(statuses).toEqual([400, 200]);
+  for (const [session, id] of ids)
+    statuses.push((await session.get({ 'Last-Event-ID': id })).status);
+  expect(statuses).toEqual([400, 400, 200, 200, 200, 200, 200]);
+  expect((await registry.snapshot()).logs.bytes).toBeLessThan(16 * 2 ** 20);
+});
+
+/** A session that is asleep, and whose next rebuild waits until the test calls `build`. */
+async function slowRebuild(options, headers) {
+  const slow = {};
+  const asked = new Promise((resolve) => (slow.asked = resolve));
+  const built = new Promise((...settle) => ([slow.build, slow.fail] = settle));
+  const before = ({ req, resurrected }) => resurrected && (slow.asked(req), built);
+  const context = await setUp({ before, ...options });
+  const session = await open(context.url, headers);
+  context.clock.advance(30 * MINUTE);
+  return { ...context, ...slow, asked, session };
+}
+
+test('a call has an event id while its server is still being rebuilt', async () => {
+  const { session, build } = await slowRebuild();
+  const reader = (await session.send(toolCall('echo', 'late'))).body.getReader();
+  const [, id] = /^id: (.+)$/m.exec(Buffer.from((await reader.read()).value).toString());
+  await reader.cancel();
+  const resumed = await session.listen(id);
+  build();
+  expect(await resumed.rest()).toMatchObject([{ result: { content: [{ text: 'late' }] } }]);
+});
+
+test('a slow rebuild that fails says so on the stream', async () => {
+  const { session, fail } = await slowRebuild();
+  const stream = eventsOf(await session.send(toolCall('echo')));
+  fail(new Error('no database'));
+  expect(await stream.rest()).toMatchObject([
+    { id: 1, error: { data: { code: 'server_failed' } } },
+  ]);
+});
+
+test('a call that may need a 403 waits for its rebuild, and does not run once it is cut', async () => {
+  const { session, asked, build, events } = await slowRebuild({ verifyToken }, bearer('ann'));
+  const held = [];
+  events.on('held', (call) => held.push(call));
+  const cut = new AbortController();
+  session.send(toolCall('hold'), cut.signal).catch(() => {});
+  const { res } = await asked;
+  cut.abort();
+  await once(res, 'close');
+  const refused = session.send(toolCall('admin'));
+  build();
+  expect([await refusalOf(refused), held]).toEqual([[403, 'insufficient_scope'], []]);
+});
+
+test("a batch's stream that breaks off fails only the requests that have no answer", async () => {
+  const store = memoryStore();
+  const at = jest.spyOn(store.logs, 'at');
+  const { url, next } = await setUp({ store });
+  const session = await open(url);
+  const held = next('held');
+  const batch = [toolCall('echo', 'quick', undefined, 1), toolCall('hold', '', undefined, 12)];
+  const first = eventsOf(await session.send(batch));
+  await held;
+  expect((await first.next()).id).toBe(1);
+  const resumed = await session.listen(first.lastEventId);
+  await at.mock.results.at(-1).value.delete();
+  expect(await resumed.rest()).toMatchObject([{ id: 12, error: { code: -32000 } }]);
 });
 
 test('a new GET replaces the old one, and resumes only from its own events', async () => {

@@ -1,4 +1,5 @@
 import type { IncomingMessage } from 'node:http';
+import { types } from 'node:util';
 import { z } from 'zod';
 import { Refusal } from '../refusal.js';
 
@@ -9,27 +10,51 @@ export const FOREIGN_ORIGIN = new Refusal(
   'This Origin may not call this route. The server can list it in allowedOrigins.',
 );
 
-const origin = z
-  .string()
-  .regex(/^[a-z][\w+.-]*:\/\/[^/*\s]+\/?$/i, 'expected an origin, such as https://app.example.com')
-  .refine((text) => URL.canParse(text), 'expected a valid host and port')
-  .transform((text) => {
-    const { protocol, host } = new URL(text);
-    return `${protocol}//${host}`.toLowerCase();
-  });
+/**
+ * The web pages that may call a route: origins, in which `*` stands for subdomains or for the port,
+ * and regular expressions; or a function that decides.
+ *
+ * @example
+ * allowedOrigins: ['https://app.example.com', 'https://*.example.com', 'http://localhost:*']
+ */
+export type AllowedOrigins = readonly (string | RegExp)[] | ((origin: string) => boolean);
+
+const ORIGIN_PATTERN = /^([a-z][\w+.-]*:\/\/)(\*\.)?([^/*\s]+?)(:\*)?\/?$/i;
+
+/** Undefined if the text is neither an origin nor a pattern of one. */
+function patternOf(text: string): RegExp | undefined {
+  const [, scheme, subdomains, authority, anyPort] = ORIGIN_PATTERN.exec(text.trim()) ?? [];
+  if (!URL.canParse(`${scheme}${authority}`)) return undefined;
+  const escaped = (plain: string) => plain.replace(/\W/g, '\\$&');
+  const host = escaped(new URL(`${scheme}${authority}`).host);
+  const [before, after] = [subdomains ? '(?:[\\w-]+\\.)+' : '', anyPort ? '(?::\\d+)?' : ''];
+  return new RegExp(`^${escaped(scheme!)}${before}${host}${after}$`, 'i');
+}
+
+const EXPECTED =
+  'expected a function, or a list of origins such as https://app.example.com, ' +
+  'patterns such as https://*.example.com, and regular expressions';
 
 /**
  * The routers' `allowedOrigins` option. Parsing it yields the check. Only browsers send `Origin`,
  * and it is never compared with `Host`, which a DNS rebinding page controls too.
  */
 export const allowedOriginsOption = z
-  .array(origin)
+  .custom<AllowedOrigins>((given) => typeof given === 'function' || Array.isArray(given), EXPECTED)
   .optional()
-  .transform((origins) => {
-    const listed = origins && new Set(origins);
+  .transform((allowed = [LOOPBACK_ORIGIN], { issues }) => {
+    const patterns: RegExp[] = [];
+    for (const [index, input] of typeof allowed === 'function' ? [] : allowed.entries()) {
+      const pattern = types.isRegExp(input) ? input : patternOf(String(input));
+      if (pattern) patterns.push(pattern);
+      else issues.push({ code: 'custom', message: EXPECTED, input, path: [index] });
+    }
     return function allowsOrigin({ headers }: IncomingMessage, page = headers.origin): boolean {
       if (page === undefined) return true;
-      return listed ? listed.has(page.toLowerCase()) : LOOPBACK_ORIGIN.test(page);
+      // An async function's promise must not pass for a yes.
+      if (typeof allowed === 'function') return (allowed(page) as unknown) === true;
+      // Unlike `test`, this ignores where a global expression last matched.
+      return patterns.some((pattern) => page.search(pattern) >= 0);
     };
   });
 

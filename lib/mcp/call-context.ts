@@ -1,14 +1,7 @@
 import type { Request as ExpressRequest } from 'express';
-import type { AnnouncedCall } from '../registry/announced-calls.js';
 import type { FloodDecision } from '../registry/budget.js';
 import type { Caller } from '../registry/caller.js';
-import { idOf } from '../registry/identity.js';
-import type { McpSettings } from './options.js';
-import type { Params, RpcRequest } from './protocol.js';
 import type { AuthInfo, Visit } from './visit.js';
-
-/** Enough of a session id to tell sessions apart, and too little to use one. */
-const FLOOD_KEY_LENGTH = 12;
 
 export interface CallContext {
   /** Who made this call, with the harness session and subagent where they are known. */
@@ -22,10 +15,6 @@ export const CONTEXT = Symbol('sessionward.callContext');
 
 interface Carrier {
   readonly [CONTEXT]: CallContext;
-}
-
-export function uncharged(caller: Caller): CallContext {
-  return { caller, flood: undefined };
 }
 
 /**
@@ -47,44 +36,6 @@ export function callContext(ctx: object): CallContext {
   );
 }
 
-/**
- * Works out which subagent made a `tools/call`, and charges it, unless its hook already has. A call
- * that is over budget gets words that tell the model when to retry.
- */
-export async function chargeCall(
-  { core, flood }: McpSettings,
-  visit: Visit,
-  { method, params }: RpcRequest,
-  mcpSessionId?: string,
-): Promise<CallContext | { refusal: string }> {
-  if (method !== 'tools/call') return uncharged(visit.caller);
-  const meta = params?._meta;
-  const callId = meta?.['claudecode/toolUseId'] ?? meta?.callId;
-  const announced =
-    typeof callId === 'string' ? await core.announcedCalls.redeem(visit.caller, callId) : undefined;
-  const named = announced ?? codexThread(meta, visit.caller);
-  const caller = named
-    ? { ...visit.caller, session: named.session, agent: named.agent }
-    : visit.caller;
-  if (!flood) return uncharged(caller);
-  const paid = flood.redeem(announced?.paid);
-  if (paid) return { caller, flood: paid };
-
-  const attributed = named !== undefined || caller.agent !== undefined;
-  const key = attributed ? undefined : mcpSessionId?.slice(0, FLOOD_KEY_LENGTH);
-  const tool = typeof params?.name === 'string' ? params.name : undefined;
-  const use = { tool, input: params?.arguments, key };
-  const { decision, refusal } = (await flood.charge(caller, visit.req, use)) ?? {};
-  return refusal === undefined ? { caller, flood: decision } : { refusal };
-}
-
-function codexThread(meta: Params['_meta'], caller: Caller): AnnouncedCall | undefined {
-  if (typeof meta?.sessionId !== 'string' || typeof meta.threadId !== 'string') return undefined;
-  // The main thread has the id of its session.
-  const agent = meta.threadId === meta.sessionId ? undefined : idOf(meta.threadId);
-  return { session: caller.session ?? idOf(meta.sessionId), agent: agent ?? caller.agent };
-}
-
 /** What a transport passes to an SDK beside each request. */
 export interface Extra {
   authInfo?: AuthInfo | undefined;
@@ -97,7 +48,10 @@ export interface Extra {
   closeStandaloneSSEStream?: () => void;
 }
 
-export function extraOf({ req, authInfo, caller }: Visit, context = uncharged(caller)): Extra {
+export function extraOf(
+  { req, authInfo, caller }: Visit,
+  context: CallContext = { caller, flood: undefined },
+): Extra {
   const requestInfo = new RequestInfo(req, context);
   // Building a Request costs more than the rest of a call, and few handlers look at it.
   const request = new Proxy({ requestInfo }, BUILD_ON_FIRST_USE) as unknown as Request;

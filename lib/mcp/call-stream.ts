@@ -2,7 +2,8 @@ import type { ServerResponse } from 'node:http';
 import type { Log, LogPage, LogTerms, LogWriter } from '../store/contract.js';
 import { MemoryLogs } from '../store/memory/logs.js';
 import { Pump } from '../stream/pump.js';
-import { eventOf, framesOf, idLine, KEEP_ALIVE, openEventStream } from '../stream/sse.js';
+import { eventOf, idLine, KEEP_ALIVE, openEventStream } from '../stream/sse.js';
+import type { CallEventIds } from './session/call-event-ids.js';
 
 const RECONNECT_MS = 1000;
 
@@ -18,14 +19,6 @@ export const NO_NEWS: LogPage = {
   chunks: [],
   next: 0,
 };
-
-/** What a stream that can be resumed has beside its log. */
-export interface Resumable {
-  /** Starts each of its event ids. */
-  name: string;
-  /** The client understands an event with an id and no data. */
-  primed: boolean;
-}
 
 /** The event stream of one POST: what the server writes to it, and the POST's own response. */
 export class CallStream {
@@ -45,12 +38,13 @@ export class CallStream {
     log: Log,
     terms: LogTerms,
     private readonly res: ServerResponse,
-    private readonly resumable?: Resumable,
+    /** Only a stream that can be resumed has them. An id would invite the client to try. */
+    private readonly ids?: CallEventIds,
   ) {
     this.#writer = log.open(terms);
     openEventStream(res);
     const encode = (page: LogPage) => this.#encode(page);
-    const view = skippingGaps(log, resumable && this.#prime(resumable));
+    const view = skippingGaps(log, ids && this.#prime(ids));
     this.reader = new Pump(view, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
     this.done = this.#finish(this.reader);
   }
@@ -78,16 +72,15 @@ export class CallStream {
   }
 
   /** No id goes out before every instance can find the log, unless the store is down. */
-  async #prime(resumable: Resumable): Promise<void> {
+  async #prime(ids: CallEventIds): Promise<void> {
     await this.#writer.flush().catch(() => {});
-    this.res.write(openingOf(resumable, 0));
+    this.res.write(openingOf(ids, 0));
   }
 
   #encode(page: LogPage): Buffer {
     const { chunks, next } = page;
     for (let back = 0; back < chunks.length; back += 1) this.#unsentAnswers.delete(next - back);
-    // An id would invite the client to resume, which takes a session.
-    return this.resumable ? framesOf(page, this.resumable.name) : Buffer.concat(chunks);
+    return this.ids?.frames(page) ?? Buffer.concat(chunks);
   }
 
   async #finish(pump: Pump): Promise<boolean> {
@@ -95,9 +88,10 @@ export class CallStream {
     const stayed = end === 'ended' || end === 'broken';
     if (stayed) {
       await this.#ended;
-      const id = this.resumable ? idLine(this.resumable.name, this.#last) : '';
-      for (const json of this.#unsentAnswers.values())
-        this.res.write(id + eventOf('message', json));
+      for (const json of this.#unsentAnswers.values()) {
+        const chunks = [Buffer.from(eventOf('message', json))];
+        this.res.write(this.ids?.frames({ chunks, next: this.#last }) ?? chunks[0]!);
+      }
     }
     this.res.end();
     await this.#ended;
@@ -106,13 +100,16 @@ export class CallStream {
 }
 
 /** A stream that nobody can resume needs no place in the store. */
-export function privateStream(res: ServerResponse): CallStream {
+export function privateStream(res: ServerResponse, maxBytes = CALL_TERMS.maxBytes): CallStream {
   const log = new MemoryLogs(Infinity).at('', '', () => 0);
-  return new CallStream(log, CALL_TERMS, res);
+  return new CallStream(log, { ...CALL_TERMS, maxBytes }, res);
 }
 
 /** The first thing on a stream. At least a comment, since some proxies wait for the body. */
-export function openingOf({ name, primed }: Resumable, cursor: number): string {
+export function openingOf(
+  { name, primed }: { name: string; primed: boolean },
+  cursor: number,
+): string {
   return primed ? `${idLine(name, cursor)}retry: ${RECONNECT_MS}\ndata: \n\n` : ': open\n\n';
 }
 

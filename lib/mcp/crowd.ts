@@ -2,27 +2,35 @@ import { isPrincipalOwner } from '../store/owner.js';
 
 /** Things that this process holds, by whose budget each is, and who gives way when it is full. */
 export class Crowd<Item> {
-  readonly #owners = new Map<Item, string>();
+  readonly #members = new Map<Item, { owner: string; bytes: number }>();
   readonly #byOwner = new Map<string, Set<Item>>();
+  #bytes = 0;
 
-  get size(): number {
-    return this.#owners.size;
+  [Symbol.iterator](): Iterator<Item> {
+    return this.#members.keys();
   }
 
   /** Adds the item, or makes it its owner's newest. */
-  add(item: Item, owner: string): void {
+  add(item: Item, owner: string, bytes = 0): void {
     this.delete(item);
-    this.#owners.set(item, owner);
+    this.#members.set(item, { owner, bytes });
+    this.#bytes += bytes;
     this.#byOwner.set(owner, (this.#byOwner.get(owner) ?? new Set<Item>()).add(item));
   }
 
   delete(item: Item): void {
-    const owner = this.#owners.get(item);
-    if (owner === undefined) return;
-    this.#owners.delete(item);
-    const own = this.#byOwner.get(owner)!;
+    const member = this.#members.get(item);
+    if (!member) return;
+    this.#members.delete(item);
+    this.#bytes -= member.bytes;
+    const own = this.#byOwner.get(member.owner)!;
     own.delete(item);
-    if (own.size === 0) this.#byOwner.delete(owner);
+    if (own.size === 0) this.#byOwner.delete(member.owner);
+  }
+
+  /** Evicts until the rest are within the limits. */
+  *trim({ count, bytes }: { count: number; bytes: number }): Generator<Item> {
+    while (this.#members.size > count || this.#bytes > bytes) yield this.evict();
   }
 
   /** Takes out the oldest of the address that has most, or failing any, of such a principal. */

@@ -1,20 +1,25 @@
+import { setTimeout as delay } from 'node:timers/promises';
 import type { Request, Response } from 'express';
 import { type JsonBodyReader, jsonBodyReader } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
-import { Refusal } from '../refusal.js';
+import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { budgetOwnerOf } from '../registry/caller.js';
-import type { Part, SessionName, Snapshot } from '../registry/core.js';
+import type { Dropped, OwnerName, Part, SessionName, Snapshot } from '../registry/core.js';
 import { bearerOf } from '../registry/credentials.js';
+import { Quota } from '../registry/quota.js';
+import { allowBrowser, answerPreflight } from './cors.js';
 import { RouterName, type RouterNews } from './instances.js';
 import type { McpSettings } from './options.js';
 import {
   Envelope,
   invalidMessage,
   isRequest,
+  jsonOf,
   type Message,
   parsePost,
   type Post,
   type RpcRequest,
+  SESSION_METHODS,
   STATELESS_VERSION,
 } from './protocol.js';
 import {
@@ -23,7 +28,7 @@ import {
   sendRefusal,
   SERVER_FAILED,
   SESSION_NOT_FOUND,
-  SHUTTING_DOWN,
+  unavailable,
 } from './refusals.js';
 import { acceptsJson, acceptsStream } from './reply.js';
 import { Reuse } from './reuse/reuse.js';
@@ -33,8 +38,19 @@ import { SessionTable } from './session/table.js';
 import { StatelessEra } from './stateless/stateless-era.js';
 import { identify, reportRefusal, sessionHeader, versionHeader, type Visit } from './visit.js';
 
-const SESSION_METHODS = 'GET, POST, DELETE';
 const SWEEP_MS = 1000;
+const DRAIN_POLL_MS = 20;
+const LAST_KEEP_ALIVE_MS = 500;
+/** The limits on the number of running calls are enough for a request up to this size. */
+const SMALL_POST_BYTES = 4096;
+/** How many of the largest bodies one owner's running calls may hold, and those of all. */
+const RUNNING_BODIES = { each: 4, total: 8 };
+const MIN_BODY_BYTES = 4 * 2 ** 20;
+
+const TOO_MUCH_RUNNING = unavailable(
+  'request_limit_reached',
+  'Too many large requests are running. The server can raise maxBodyBytes.',
+);
 
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
 export class Endpoint implements Part {
@@ -46,13 +62,18 @@ export class Endpoint implements Part {
   readonly #table: SessionTable;
   readonly #sessions: SessionEra;
   readonly #stateless: StatelessEra;
+  readonly #runningBytes: Quota;
   readonly #sweeper: NodeJS.Timeout;
   #sweptAt = 0;
+  #closed = false;
 
   constructor(private readonly settings: McpSettings) {
-    const { core, name, server, reusable, verifyToken, maxBodyBytes, idleTtlMs } = settings;
-    this.verifiesTokens = verifyToken !== undefined;
+    const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
+    this.verifiesTokens = checkBearer !== undefined;
     this.#readBody = jsonBodyReader(maxBodyBytes);
+    const unit = Math.max(maxBodyBytes, MIN_BODY_BYTES);
+    const { each, total } = RUNNING_BODIES;
+    this.#runningBytes = new Quota({ each: each * unit, total: total * unit });
     this.#name = new RouterName(core, name, (news) => this.#hear(news));
     this.#builds = new Builds(server, core.warnings);
     if (reusable) this.#reuse = new Reuse(settings, () => void this.#name.tell({ kind: 'stale' }));
@@ -65,6 +86,7 @@ export class Endpoint implements Part {
   /** Nothing of the body is read until the caller is known. */
   async handle(req: Request, res: Response, mount: string): Promise<void> {
     const { settings } = this;
+    letGoOfConnection(settings, req, res);
     if (settings.flood) await settings.flood.takeOver(req);
     const unfit = checkHead(settings, req, res);
     if (!unfit && req.method === 'OPTIONS') return answerPreflight(req, res);
@@ -79,15 +101,23 @@ export class Endpoint implements Part {
 
     const post = req.method === 'POST' ? await this.#readPost(visit) : undefined;
     if (post instanceof Refusal) return this.#refuse(visit, post);
+    // The app's own parser may have a higher limit than the router's.
+    const bytes = post ? Math.min(bytesOf(req, post), settings.maxBodyBytes) : 0;
+    const large = bytes > SMALL_POST_BYTES && post!.messages.some(isRequest);
+    const giveBack = large
+      ? this.#runningBytes.take(budgetOwnerOf(visit.caller), bytes)
+      : undefined;
+    if (large && !giveBack) return this.#refuse(visit, TOO_MUCH_RUNNING, post);
     try {
       const refusal = await this.#serve(visit, post);
       // A 404 would make the client give up a session that another instance can serve.
-      const leaving = refusal === SESSION_NOT_FOUND && this.#builds.stopped;
+      const leaving = refusal === SESSION_NOT_FOUND && settings.core.draining;
       if (refusal) this.#refuse(visit, leaving ? SHUTTING_DOWN : refusal, post);
     } catch (error) {
       settings.core.warnings.fault('server_failed', 'An MCP request failed', error, req);
       this.#refuse(visit, SERVER_FAILED, post);
     }
+    if (giveBack) void Promise.resolve(visit.running?.finished()).then(giveBack);
   }
 
   async announce(news: RouterNews): Promise<void> {
@@ -114,22 +144,40 @@ export class Endpoint implements Part {
     mcp.live += live;
   }
 
-  endSession(ended: SessionName): Promise<void> {
-    return this.#table.endSession(ended);
+  beforeDrop(dropped: Dropped): Promise<void> {
+    return this.#table.beforeDrop(dropped, this.#name);
   }
 
-  /** Closes every server and stream, and waits for the `onClose` callbacks. */
+  endSession(ended: SessionName): Promise<void> {
+    return this.#table.drop(ended);
+  }
+
+  forget(forgotten: OwnerName): Promise<void> {
+    this.#stateless.forget(forgotten);
+    this.#reuse?.forgetOwner(forgotten.owner);
+    return this.#table.drop(forgotten);
+  }
+
+  /** Looking now and then costs a request nothing, and keeps the process alive meanwhile. */
+  async drain(): Promise<void> {
+    this.#stateless.listeners.end();
+    await this.#table.letGoOfReaders();
+    while (!this.#closed && (this.#table.busy || this.#stateless.busy)) await delay(DRAIN_POLL_MS);
+  }
+
+  /** Closes every server and stream, and waits for the app's callbacks. */
   async reset(): Promise<void> {
     this.#reuse?.forget('shutdown');
+    const recordsSurvive = this.#closed && this.settings.core.store.shared;
     await Promise.all([
-      this.#table.closeAll(),
+      this.#table.closeAll(recordsSurvive, this.#name),
       this.#builds.closeAll(),
       this.#stateless.sdk.close(),
     ]);
   }
 
   close(): Promise<void> {
-    this.#builds.stopped = true;
+    this.#closed = true;
     clearInterval(this.#sweeper);
     this.#name.close();
     return this.reset();
@@ -144,15 +192,18 @@ export class Endpoint implements Part {
 
   async #serve(visit: Visit, post: Post | undefined): Promise<Refusal | undefined> {
     const { req } = visit;
-    if (this.#builds.stopped) return SHUTTING_DOWN;
+    if (this.#closed) return SHUTTING_DOWN;
     this.swept();
     if (post?.batch && post.messages.some((each) => isStateless(req, each) || isInitialize(each))) {
       return invalidMessage('initialize and stateless requests cannot be part of a batch');
     }
     const first = post?.messages[0];
-    if (first && isStateless(req, first)) return this.#stateless.serve(visit, first);
-    if (first && isInitialize(first)) return this.#sessions.open(visit, first);
-    return this.#sessions.serve(visit, post);
+    const stateless = first && isStateless(req, first);
+    if (!first || !(stateless || isInitialize(first))) return this.#sessions.serve(visit, post);
+    if (this.settings.core.draining) return SHUTTING_DOWN;
+    return stateless
+      ? this.#stateless.serve(visit, first)
+      : this.#sessions.open(visit, first as RpcRequest);
   }
 
   #refuse(visit: Visit, refusal: Refusal, post?: Post): void {
@@ -183,13 +234,8 @@ export class Endpoint implements Part {
 }
 
 /** The refusals that need neither the caller nor the body. */
-function checkHead(
-  { allowsOrigin }: McpSettings,
-  req: Request,
-  res: Response,
-): Refusal | undefined {
-  if (!allowsOrigin(req)) return FOREIGN_ORIGIN;
-  allowBrowser(req, res);
+function checkHead(settings: McpSettings, req: Request, res: Response): Refusal | undefined {
+  if (!allowBrowser(settings, req, res)) return FOREIGN_ORIGIN;
   switch (req.method) {
     case 'POST':
       return acceptsJson(req) || acceptsStream(req) ? undefined : NOT_ACCEPTABLE;
@@ -214,21 +260,14 @@ function isInitialize(message: Message): message is RpcRequest {
   return isRequest(message) && message.method === 'initialize';
 }
 
-/** Lets a page whose origin has been allowed read the answer. */
-function allowBrowser(req: Request, res: Response): void {
-  const { origin } = req.headers;
-  if (origin === undefined) return;
-  res.vary('Origin');
-  res.setHeader('Access-Control-Allow-Origin', origin);
-  res.append('Access-Control-Expose-Headers', 'Mcp-Session-Id, WWW-Authenticate, Retry-After');
+function bytesOf({ headers }: Request, post: Post): number {
+  const declared = headers['content-encoding'] ? undefined : headers['content-length'];
+  return declared ? Number(declared) : (jsonOf(post)?.length ?? 0);
 }
 
-function answerPreflight(req: Request, res: Response): void {
-  // Each tool may name its own Mcp-Param-* headers, so no fixed list would do.
-  const requested = req.headers['access-control-request-headers'];
-  if (requested) res.setHeader('Access-Control-Allow-Headers', requested);
-  res.vary('Access-Control-Request-Headers');
-  res.setHeader('Access-Control-Allow-Methods', SESSION_METHODS);
-  res.setHeader('Access-Control-Max-Age', 600);
-  res.status(204).end();
+/** `server.close()` ends only the connections that are idle then. The rest would hold the process. */
+function letGoOfConnection({ core }: McpSettings, req: Request, res: Response): void {
+  if (req.httpVersionMajor !== 1) return;
+  if (core.draining) res.setHeader('Connection', 'close');
+  else res.on('finish', () => core.draining && req.socket.setTimeout(LAST_KEEP_ALIVE_MS));
 }

@@ -1,11 +1,18 @@
 import { unescape } from 'node:querystring';
 import type { Request } from 'express';
+import { Refusal } from '../refusal.js';
+import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import type { Core } from '../registry/core.js';
 import { digestOf } from '../registry/identity.js';
 import type { Subscription } from '../store/contract.js';
+import { MemoryCounters } from '../store/memory/counters.js';
 import { jsonOf } from './protocol.js';
 
 export const TAG_LENGTH = 8;
+/** What one principal or address may have this instance publish in a minute. */
+const MAX_PUBLISHED_BYTES = 16 * 2 ** 20;
+const BYTES_PER_MESSAGE = 256;
+const MAX_PUBLISHERS = 10_000;
 
 /** What the app announces through `router.notify`. */
 export type Notice =
@@ -50,6 +57,29 @@ export class Channel<News> {
   }
 }
 
+/** What a client has an instance publish shares its link to the store with everyone's requests. */
+export class PublishingBudget {
+  readonly #spent = new MemoryCounters(MAX_PUBLISHERS);
+
+  constructor(
+    private readonly settings: { core: Core; resurrects: boolean; maxBodyBytes: number },
+  ) {}
+
+  async charge({ caller }: { caller: Caller }, bytes: number): Promise<Refusal | undefined> {
+    const { core, resurrects, maxBodyBytes } = this.settings;
+    if (!core.store.shared || !resurrects) return undefined;
+    const now = core.now();
+    const counter = { owner: budgetOwnerOf(caller), session: undefined, key: 'bytes' };
+    const limit = Math.max(MAX_PUBLISHED_BYTES, 2 * maxBodyBytes);
+    const cost = bytes + BYTES_PER_MESSAGE;
+    const charge = { ...counter, cost, limit, windowMs: 60_000, ceiling: undefined };
+    const { count, resetAt } = await this.#spent.charge(charge, now);
+    if (count <= limit) return undefined;
+    const detail = `More than ${limit} bytes of notifications and answers were sent in a minute.`;
+    return new Refusal('too_many_messages', detail, { retryAfterMs: resetAt - now });
+  }
+}
+
 interface Letter {
   news: RouterNews;
   tag: string | undefined;
@@ -78,6 +108,11 @@ export class RouterName {
     this.#siblings.push(this);
     this.#channel = new Channel(core, this.tag ? `mcp-${this.tag}` : 'mcp');
     void this.#channel.listen((letter) => this.#isAddressee(letter) && hear(letter.news));
+  }
+
+  /** No other router of this registry goes by its path. */
+  get alone(): boolean {
+    return this.#siblings.length === 1;
   }
 
   /** Takes the tag from the first request's path, less its letter case and its parameters. */

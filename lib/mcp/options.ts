@@ -1,10 +1,13 @@
+import type { Request } from 'express';
 import { z } from 'zod';
-import { allowedOriginsOption } from '../http/origin.js';
+import { type AllowedOrigins, allowedOriginsOption } from '../http/origin.js';
 import { callback, optionError, parseOptions, positiveInteger } from '../options.js';
 import { bearerCheck, type VerifyToken } from '../registry/bearer.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
+import { type McpOAuthOptions, oauthOption, ResourceServer } from './oauth/resource-server.js';
 import type { ServerFactory } from './server.js';
+import type { McpSessionEnd } from './session/endings.js';
 
 export interface McpSessionRouterOptions {
   /** Default: `defaultRegistry`. */
@@ -22,6 +25,11 @@ export interface McpSessionRouterOptions {
    * }
    */
   server: ServerFactory;
+  /**
+   * Called when a session is gone for good, live or asleep, to free what the app keeps under its id.
+   * It is not called when a sleeping session's record expires or is pushed out.
+   */
+  onSessionEnd?: (end: McpSessionEnd) => unknown;
   /**
    * Promises that a server keeps no state of its own, and depends only on the caller's credentials,
    * tenant and mount path. Handshakes and lists are then cached, and stateless servers pooled.
@@ -50,6 +58,14 @@ export interface McpSessionRouterOptions {
   /** Handshakes and rebuilds for each principal, or each address without one. Default: 600. */
   allocationsPerMinute?: number;
   /**
+   * Lets stock clients log in at your authorization server, and verifies the JWTs that it issues.
+   * With `verifyToken` too, that checks the tokens instead.
+   *
+   * @example
+   * oauth: { issuer: 'https://auth.example.com', resource: 'https://example.com/mcp', scopes: ['read'] }
+   */
+  oauth?: McpOAuthOptions;
+  /**
    * Checks each request's bearer token. A bad, expired or missing one gets 401. It may be the
    * `verifyAccessToken` of either SDK's verifier.
    *
@@ -62,7 +78,7 @@ export interface McpSessionRouterOptions {
   verifyToken?: VerifyToken;
   /**
    * Lets in a client with no bearer, to hand over a token through the `connect_session` tool.
-   * Needs `verifyToken`. Default: false.
+   * Needs `verifyToken` or `oauth`. Default: false.
    *
    * @example
    * pairing: { description: 'Ask the user for the token shown at https://example.com/pair.' }
@@ -71,7 +87,7 @@ export interface McpSessionRouterOptions {
   /** A `floodGuard()` that each `tools/call` is charged to. */
   flood?: FloodOption;
   /** The web pages that may call this route. Default: those served from loopback. */
-  allowedOrigins?: readonly string[];
+  allowedOrigins?: AllowedOrigins;
   /** Applies unless the app has parsed the body already. Default: 4 MiB. */
   maxBodyBytes?: number;
 }
@@ -79,12 +95,15 @@ export interface McpSessionRouterOptions {
 const MINUTE_MS = 60_000;
 /** A stream costs about a fortieth of what a server does. */
 const STREAMS_PER_SLOT = 40;
+/** What the headers and the record or request of such a stream may take, on average. */
+const BYTES_PER_STREAM = 3 * 1024;
 const FACTORY = 'mcpSessionRouter';
 
 const schema = z.strictObject({
   registry: registryOption,
   name: z.string().min(1).optional(),
   server: callback<ServerFactory>(),
+  onSessionEnd: callback<(end: McpSessionEnd) => unknown>().optional(),
   reusable: z.boolean().default(false),
   maxSessions: positiveInteger.default(256),
   maxUnauthenticatedSessions: positiveInteger.optional(),
@@ -101,6 +120,7 @@ const schema = z.strictObject({
     .nonnegative()
     .default(24 * 60 * MINUTE_MS),
   allocationsPerMinute: positiveInteger.default(600),
+  oauth: oauthOption,
   verifyToken: callback<VerifyToken>().optional(),
   pairing: z
     .union(
@@ -126,17 +146,24 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
     const problem = `"maxUnauthenticatedSessions" must be at most "maxSessions" (${maxSessions})`;
     throw optionError(FACTORY, problem);
   }
-  if (given.pairing && !given.verifyToken) {
+  const oauth = given.oauth && new ResourceServer(core, given.oauth, given.verifyToken);
+  const checkBearer = oauth
+    ? (token: string | undefined, req: Request) => oauth.checkBearer(token, req)
+    : given.verifyToken && bearerCheck(core, given.verifyToken, 'mcp');
+  const streams = STREAMS_PER_SLOT * maxSessions;
+  if (given.pairing && !checkBearer) {
     throw optionError(FACTORY, '"pairing" needs "verifyToken", to check the token it is given');
   }
   return {
     ...given,
     core,
-    checkBearer: given.verifyToken && bearerCheck(core, given.verifyToken, 'mcp'),
+    oauth,
+    checkBearer,
     allowsOrigin: allowedOrigins,
+    namesOrigins: options.allowedOrigins !== undefined,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,
-    maxServerlessStreams: STREAMS_PER_SLOT * maxSessions,
+    serverlessStreams: { count: streams, bytes: streams * BYTES_PER_STREAM },
     resurrects: given.maxResurrectableSessions > 0 && given.resurrectTtlMs > 0,
   };
 }

@@ -30,7 +30,6 @@ export const RpcCode = {
   serverError: -32000,
   sessionNotFound: -32001,
   missingClientCapability: -32021,
-  unsupportedVersion: -32022,
 } as const;
 
 export const SESSION_VERSIONS = [
@@ -40,6 +39,7 @@ export const SESSION_VERSIONS = [
   '2024-11-05',
   '2024-10-07',
 ];
+export const SESSION_METHODS = 'GET, POST, DELETE';
 export const STATELESS_VERSION = '2026-07-28';
 /** Clients of earlier versions try to parse the empty event that makes a stream resumable. */
 export const FIRST_PRIMED_VERSION = '2025-11-25';
@@ -52,9 +52,9 @@ export const Envelope = {
   logLevel: 'io.modelcontextprotocol/logLevel',
 } as const;
 
-const MAX_BATCH = 100;
+export const MAX_BATCH = 100;
 const MAX_ID_LENGTH = 256;
-const RELATED_TASK = 'io.modelcontextprotocol/related-task';
+export const RELATED_TASK = 'io.modelcontextprotocol/related-task';
 /** Some clients' serialisers write null for these where the specification wants them left out. */
 const OPTIONAL_PARAMS = ['_meta', 'arguments', 'cursor', 'task'];
 const LISTS = new Set(['tools/list', 'prompts/list', 'resources/list', 'resources/templates/list']);
@@ -67,8 +67,8 @@ export function isList(method: string): boolean {
   return LISTS.has(method);
 }
 
-export function isListChange({ method }: RpcNotification): boolean {
-  return method.endsWith('/list_changed');
+export function isListChange(message: Message): boolean {
+  return 'method' in message && message.method.endsWith('/list_changed');
 }
 
 export function failure(code: number, message: string): Answer {
@@ -84,6 +84,16 @@ export function toolError(text: string): { result: Record<string, unknown> } {
   return { result: { ...toolText(text).result, isError: true } };
 }
 
+/** A client that asked for a task can take only a task or a JSON-RPC error. */
+export function refusedCall({ method, params }: RpcRequest, text: string): Answer {
+  const readsResult = method === 'tools/call' && params?.task === undefined;
+  return readsResult ? toolError(text) : failure(RpcCode.serverError, text);
+}
+
+export function listChangedJson(list: string): string {
+  return notificationJson(`notifications/${list}/list_changed`);
+}
+
 export function notificationJson(method: string, params?: Params): string {
   return JSON.stringify({ jsonrpc: '2.0', method, params });
 }
@@ -92,7 +102,7 @@ export function resultJson(id: RequestId, result: string): string {
   return `{"jsonrpc":"2.0","id":${JSON.stringify(id)},"result":${result}}`;
 }
 
-export function responseJson(id: RequestId, { result, error }: Answer): string {
+export function responseJson(id: RequestId | null, { result, error }: Answer): string {
   return (
     jsonOf({ jsonrpc: '2.0', id, result, error }) ??
     responseJson(id, failure(RpcCode.internalError, 'The result cannot be written as JSON.'))
@@ -182,7 +192,7 @@ function answerOf({ result, error }: Record<string, unknown>): Answer | undefine
   return valid ? { error: { code: code as number, message, data } } : undefined;
 }
 
-function isId(value: unknown): value is RequestId {
+export function isId(value: unknown): value is RequestId {
   return typeof value === 'string' ? value.length <= MAX_ID_LENGTH : Number.isSafeInteger(value);
 }
 

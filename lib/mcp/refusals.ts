@@ -2,32 +2,37 @@ import type { ServerResponse } from 'node:http';
 import type { RefusalCode } from '../codes.js';
 import { sendJson, setRefusalHeaders } from '../http/respond.js';
 import { Refusal } from '../refusal.js';
-import { type RequestId, RpcCode, SESSION_VERSIONS } from './protocol.js';
+import { type RequestId, responseJson, RpcCode, SESSION_VERSIONS } from './protocol.js';
 
 const RETRY_MS = 5000;
+export const WELL_KNOWN = '/.well-known/oauth-protected-resource';
 
 const RPC_CODES: Partial<Record<RefusalCode, number>> = {
   malformed_body: RpcCode.parseError,
   invalid_message: RpcCode.invalidRequest,
-  unsupported_version: RpcCode.unsupportedVersion,
   session_not_found: RpcCode.sessionNotFound,
   server_failed: RpcCode.internalError,
 };
 
 /** Answers with the refusal's HTTP status and a JSON-RPC error. */
 export function sendRefusal(res: ServerResponse, refusal: Refusal, id: RequestId | null): void {
-  const { status, code, detail, data } = refusal;
-  const rpcCode = RPC_CODES[code] ?? RpcCode.serverError;
-  const error = { code: rpcCode, message: detail, data: { code, ...data } };
   setRefusalHeaders(res, refusal);
-  sendJson(res, status, JSON.stringify({ jsonrpc: '2.0', id, error }));
+  sendJson(res, refusal.status, refusalJson(id, refusal));
+}
+
+export function refusalJson(id: RequestId | null, { code, detail, data }: Refusal): string {
+  const rpcCode = RPC_CODES[code] ?? RpcCode.serverError;
+  return responseJson(id, { error: { code: rpcCode, message: detail, data: { code, ...data } } });
 }
 
 export function unavailable(code: RefusalCode, detail: string): Refusal {
   return new Refusal(code, detail, { retryAfterMs: RETRY_MS });
 }
 
-/** Also what makes a client that tried the stateless era fall back to a session. */
+/**
+ * Makes a client that tried the stateless era fall back to a session. It must not have that era's
+ * own code for this, -32022, which some clients take as final.
+ */
 export function unsupportedVersion(requested = 'unknown'): Refusal {
   const detail = `Unsupported protocol version. Send initialize with one of ${SESSION_VERSIONS.join(', ')}.`;
   const data = { supported: SESSION_VERSIONS, requested: requested.slice(0, 64) };
@@ -43,30 +48,39 @@ export interface ScopeChallenge {
   errorDescription?: string;
 }
 
-/** The 403 of RFC 6750 §3.1, from which a client learns the scopes to ask for. */
+/**
+ * The 403 of RFC 6750 §3.1, from which a client learns the scopes to ask for. Those that it has are
+ * among them, since a client of the session era asks for no others, and would lose them.
+ */
 export function insufficientScope(
   { scopes, errorDescription = 'Insufficient scope' }: ScopeChallenge,
-  auth: { resource?: URL; resourceMetadataUrl?: string } | undefined,
+  auth: { scopes?: readonly string[]; resource?: URL; resourceMetadataUrl?: string } | undefined,
 ): Refusal {
-  const attributes = {
-    error: 'insufficient_scope',
-    error_description: errorDescription,
-    scope: scopes.join(' '),
-    resource_metadata: auth?.resourceMetadataUrl ?? metadataUrlOf(auth?.resource),
-  } as const;
-  const header = Object.entries(attributes)
-    .filter(([, value]) => value !== undefined)
+  const wanted = new Set([...(auth?.scopes ?? []), ...scopes]);
+  wanted.delete('offline_access');
+  const error = 'insufficient_scope';
+  const url = auth?.resourceMetadataUrl ?? metadataUrlOf(auth?.resource);
+  const headers = bearerChallenge({ error, error_description: errorDescription }, [...wanted], url);
+  return new Refusal(error, `${errorDescription}: needs ${scopes.join(' ')}.`, { headers });
+}
+
+export function bearerChallenge(
+  attributes: Record<string, string | undefined>,
+  scopes: readonly string[],
+  metadataUrl: string | undefined,
+): Record<string, string> {
+  const all = { ...attributes, scope: scopes.join(' '), resource_metadata: metadataUrl };
+  const quoted = Object.entries(all)
+    .filter(([, value]) => value)
     .map(([name, value]) => `${name}="${value!.replace(/[^ -~]|["\\]/g, '')}"`);
-  return new Refusal(attributes.error, `${errorDescription}: needs ${attributes.scope}.`, {
-    headers: { 'WWW-Authenticate': `Bearer ${header.join(', ')}` },
-  });
+  return { 'WWW-Authenticate': `Bearer ${quoted.join(', ')}` };
 }
 
 /** RFC 9728 §3.1. */
 function metadataUrlOf(resource: URL | undefined): string | undefined {
   if (!resource?.protocol?.startsWith('http')) return undefined;
   const path = resource.pathname.replace(/\/$/, '');
-  return `${resource.origin}/.well-known/oauth-protected-resource${path}`;
+  return resource.origin + WELL_KNOWN + path;
 }
 
 export const NOT_ACCEPTABLE = new Refusal(
@@ -88,5 +102,3 @@ export const SERVER_FAILED = new Refusal(
   'server_failed',
   "The MCP server failed. The server's log has the cause.",
 );
-
-export const SHUTTING_DOWN = unavailable('shutting_down', 'The server is shutting down.');

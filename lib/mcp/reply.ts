@@ -25,6 +25,7 @@ export class Reply {
   #awaited: number;
   #stream: CallStream | undefined;
   #timer: NodeJS.Timeout | undefined;
+  #markFinished: (() => void) | undefined;
 
   constructor(
     private readonly res: ServerResponse,
@@ -32,6 +33,15 @@ export class Reply {
     private readonly batchSize?: number,
   ) {
     this.#awaited = batchSize ?? 1;
+  }
+
+  get streaming(): boolean {
+    return this.#stream !== undefined;
+  }
+
+  /** Resolves once every request has been settled. */
+  async finished(): Promise<void> {
+    if (this.#awaited > 0) await new Promise<void>((resolve) => (this.#markFinished = resolve));
   }
 
   /** Says that an answer will take a while, if it has not come already. */
@@ -65,6 +75,7 @@ export class Reply {
     }
     if (--this.#awaited > 0) return;
     clearTimeout(this.#timer);
+    this.#markFinished?.();
     if (this.#stream) this.#stream.end();
     else if (!this.res.headersSent) this.#sendWhole(status);
   }

@@ -1,6 +1,7 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { idOf } from '../registry/identity.js';
+import { allowBrowser, answerPreflight } from './cors.js';
 import { Endpoint } from './endpoint.js';
 import { type McpSessionRouterOptions, parseMcpOptions } from './options.js';
 
@@ -28,6 +29,20 @@ export interface McpSessionRouter extends RequestHandler {
    * await router.notify.resourceUpdated('notes://today');
    */
   readonly notify: McpNotifier;
+  /**
+   * Serves the `oauth` option's metadata at the app's root, for a client that looks only there.
+   *
+   * @example
+   * app.use('/.well-known/oauth-protected-resource', router.metadata);
+   */
+  readonly metadata: RequestHandler;
+  /**
+   * Goes in front of your own authentication, which would refuse a browser's preflight.
+   *
+   * @example
+   * app.use('/mcp', router.cors, requireLogin, router);
+   */
+  readonly cors: RequestHandler;
 }
 
 /**
@@ -39,11 +54,13 @@ export interface McpSessionRouter extends RequestHandler {
  */
 export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRouter {
   const settings = parseMcpOptions(options);
+  const { oauth } = settings;
   const endpoint = new Endpoint(settings);
   settings.core.attach(endpoint);
 
   function mcpSessionRouterMiddleware(req: Request, res: Response, next: NextFunction): void {
     useDictionaryMode(req, res);
+    if (oauth?.isMetadataRequest(req)) return oauth.serveMetadata(req, res, next);
     const mount = mountOf(req, next);
     if (mount === undefined) next();
     else endpoint.handle(req, res, mount).catch(next);
@@ -56,6 +73,16 @@ export function mcpSessionRouter(options: McpSessionRouterOptions): McpSessionRo
     async retainedTombstoneCount() {
       const { entries, live } = await endpoint.usage();
       return entries - live;
+    },
+    metadata(req: Request, res: Response, next: NextFunction) {
+      if (oauth) oauth.serveAtRoot(req, res, next);
+      else next();
+    },
+    cors(req: Request, res: Response, next: NextFunction) {
+      if (oauth?.isMetadataRequest(req)) oauth.serveMetadata(req, res, next);
+      else if (allowBrowser(settings, req, res) && req.method === 'OPTIONS')
+        answerPreflight(req, res);
+      else next();
     },
     notify: {
       toolsChanged: () => endpoint.announce({ kind: 'tools' }),

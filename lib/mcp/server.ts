@@ -10,12 +10,14 @@ export type McpCloseReason =
   | 'idle'
   /** Its slot was needed. */
   | 'evicted'
-  /** The session did not pair in time. */
+  /** The session did not pair in time, or outlasted its record. */
   | 'expired'
   /** The client sent DELETE. */
   | 'deleted'
   /** The app called `registry.endSession`. */
   | 'ended'
+  /** The app called `registry.forget`. */
+  | 'forgotten'
   /** The session paired or unpaired, or a reusable server no longer suits it. */
   | 'replaced'
   /** Its stateless request is over. */
@@ -119,8 +121,6 @@ export class Build {
 
 /** All of a router's servers that have yet to finish closing, in both eras. */
 export class Builds {
-  /** The registry has closed. A request that was waiting on the store must build nothing. */
-  stopped = false;
   readonly #open = new Set<Build>();
 
   constructor(

@@ -5,7 +5,7 @@ import type { Extra } from './call-context.js';
 import {
   type Answer,
   failure,
-  isListChange,
+  isRequest,
   type Message,
   type Params,
   type RequestId,
@@ -39,7 +39,10 @@ type ScopeResolver = (context: {
 export interface TransportEvents {
   /** Takes a message that belongs to no call's stream. */
   send(json: string): Awaitable<void>;
-  listChanged(): void;
+  /** Sees each message from the server, before it is sent on. */
+  see(message: Message): void;
+  /** The client has lost the stream that `send` writes to. */
+  cutOff?(): boolean;
   closed(): void;
 }
 
@@ -75,11 +78,11 @@ export class Transport {
 
   async send(message: Message, options?: { relatedRequestId?: RequestId }): Promise<void> {
     if (this.#closed) return;
+    this.events.see(message);
     if (!('method' in message)) return this.#take(message.id)?.settle(message);
-    if (isListChange(message)) this.events.listChanged();
 
     const relatedId = options?.relatedRequestId;
-    const call = relatedId === undefined ? undefined : this.#calls.get(relatedId);
+    const call = relatedId === undefined ? this.#carrierOf(message) : this.#calls.get(relatedId);
     // The client has forgotten a finished call's progress token.
     if (relatedId !== undefined && !call && message.method === 'notifications/progress') return;
     const json = JSON.stringify(this.#outbound(message));
@@ -141,6 +144,12 @@ export class Transport {
     const own = id.slice(this.#prefix.length);
     this.#deliver({ ...response, id: /^\d+$/.test(own) ? Number(own) : own });
     return true;
+  }
+
+  /** A server's question seldom names its call, but it reaches the client on any call's stream. */
+  #carrierOf(message: Message): RunningCall | undefined {
+    if (!isRequest(message) || !this.events.cutOff?.()) return undefined;
+    return [...this.#calls.values()].findLast(({ id }) => id !== undefined);
   }
 
   #outbound(message: RpcRequest | RpcNotification): Message {

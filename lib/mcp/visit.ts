@@ -4,7 +4,9 @@ import type { DecisionCode } from '../codes.js';
 import { Refusal } from '../refusal.js';
 import type { Grant } from '../registry/bearer.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
+import { verifiedTokenOf } from './oauth/claims.js';
 import type { McpSettings } from './options.js';
+import { isObject } from './protocol.js';
 
 /** What both SDKs hand to handlers, and what their `requireBearerAuth` puts at `req.auth`. */
 export interface AuthInfo {
@@ -36,6 +38,8 @@ export interface Visit {
   readonly mount: string;
   /** Names the router in the store. */
   readonly tag: string;
+  /** Set while its calls run on after the request has been served. */
+  running?: { finished(): Promise<void> };
   caller: Caller;
   authInfo: AuthInfo | undefined;
   access: Access;
@@ -43,16 +47,26 @@ export interface Visit {
 
 /** Who is behind a request, given what `verifyToken` granted, if anything. */
 export function identify(
-  { core, verifyToken }: McpSettings,
+  { core, checkBearer }: McpSettings,
   req: Request,
   grant: Grant | undefined,
 ): Pick<Visit, 'caller' | 'authInfo' | 'access'> {
-  const caller = core.callers.callerOf(req, grant ?? (verifyToken && 'pending'));
+  const caller = core.callers.callerOf(req, grant ?? (checkBearer && 'pending'));
   if (grant) return { caller, authInfo: authInfoOf(grant, caller), access: DIRECT };
-  if (verifyToken) return { caller, authInfo: undefined, access: PROVISIONAL };
+  if (checkBearer) return { caller, authInfo: undefined, access: PROVISIONAL };
   const { auth } = req as { auth?: AuthInfo };
-  const authInfo = auth && typeof auth === 'object' ? distinct(auth, caller) : auth;
+  const authInfo = isObject(auth) ? distinct(withScopes(auth), caller) : auth;
   return { caller, authInfo, access: DIRECT };
+}
+
+/** express-oauth2-jwt-bearer sets `req.auth` to `{ payload, token }`, and express-jwt to a payload. */
+function withScopes(auth: Record<string, unknown>): Partial<AuthInfo> {
+  if (Array.isArray(auth.scopes)) return auth;
+  const read = verifiedTokenOf(isObject(auth.payload) ? auth.payload : auth);
+  return Object.setPrototypeOf(
+    { ...read, ...auth, scopes: read.scopes },
+    Object.getPrototypeOf(auth),
+  ) as AuthInfo;
 }
 
 /** Without one, the v2 SDK skips its per-tool scope checks. */
@@ -90,6 +104,11 @@ export function reportRefusal({ core }: McpSettings, visit: Visit, code: Decisio
   const { caller, req } = visit;
   const mcpSession = sessionHeader(req);
   core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
+}
+
+/** What a request that stays open keeps in memory for its head. */
+export function headerBytesOf({ rawHeaders, originalUrl }: Request): number {
+  return rawHeaders.reduce((bytes, text) => bytes + text.length, originalUrl.length);
 }
 
 export function versionHeader({ headers }: IncomingMessage): string | undefined {

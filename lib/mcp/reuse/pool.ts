@@ -1,9 +1,11 @@
 import type { Refusal } from '../../refusal.js';
-import { type CallContext, extraOf } from '../call-context.js';
+import { extraOf } from '../call-context.js';
+import type { Charge } from '../charge.js';
 import type { McpSettings } from '../options.js';
 import {
   Envelope,
   isList,
+  isListChange,
   jsonOf,
   responseJson,
   RpcCode,
@@ -14,19 +16,14 @@ import { Reply } from '../reply.js';
 import type { McpCloseReason } from '../server.js';
 import type { StatelessServer } from '../stateless/sdk.js';
 import { Transport } from '../transport.js';
-import { versionHeader, type Visit } from '../visit.js';
+import type { Visit } from '../visit.js';
 import type { Reuse, Stamp } from './reuse.js';
 
 const DISCOVER = 'server/discover';
 const MAX_ENVELOPE_LENGTH = 8192;
 const CLASSIFICATION = { era: 'modern', revision: STATELESS_VERSION } as const;
 
-/** The parameter that each method mirrors in `Mcp-Name`. */
-const NAMED_BY = new Map([
-  ['tools/call', 'name'],
-  ['prompts/get', 'name'],
-  ['resources/read', 'uri'],
-]);
+const CALLS = new Set(['tools/call', 'prompts/get', 'resources/read', DISCOVER]);
 
 const STATUSES = new Map<number | undefined, number>([
   [RpcCode.methodNotFound, 404],
@@ -59,21 +56,9 @@ export class ServerPool {
     private readonly reuse: Reuse,
   ) {}
 
-  /** Only a request whose headers plainly match its body gets one. The SDK judges any other. */
+  /** For a request whose headers plainly match its body. Not every method gets one. */
   ticketFor(visit: Visit, { method, params }: RpcRequest): Ticket | undefined {
-    const { headers } = visit.req;
-    const meta = params?._meta;
-    const parameter = NAMED_BY.get(method);
-    const name = headers['mcp-name'] as string | undefined;
-    const plain =
-      meta?.[Envelope.version] === STATELESS_VERSION &&
-      versionHeader(visit.req) === STATELESS_VERSION &&
-      headers['mcp-method'] === method &&
-      /^application\/json *(?:;|$)/i.test(headers['content-type'] ?? '') &&
-      (parameter
-        ? name !== undefined && name === params![parameter] && !name.startsWith('=?')
-        : isList(method) || method === DISCOVER);
-    const envelope = plain ? jsonOf(envelopeOf(meta)) : undefined;
+    const envelope = (CALLS.has(method) || isList(method)) && jsonOf(envelopeOf(params!._meta!));
     if (!envelope || envelope.length > MAX_ENVELOPE_LENGTH) return undefined;
     return { stamp: this.reuse.stampOf(visit), envelope };
   }
@@ -108,7 +93,7 @@ export class ServerPool {
 
     const transport = new Transport(undefined, {
       send() {},
-      listChanged: () => this.reuse.listChanged(),
+      see: (message) => isListChange(message) && this.reuse.listChanged(),
       closed: () => pooled.handedOver || this.#discard(pooled, 'closed'),
     });
     const fresh = { transport, mirroring: new Map(), returnedAt: 0, handedOver: false };
@@ -142,7 +127,7 @@ export class ServerPool {
     pooled: PooledServer,
     visit: Visit,
     request: RpcRequest,
-    context: CallContext,
+    charge: Charge,
   ): Promise<Refusal | undefined> {
     const { transport, stamp, envelope } = pooled;
     const { res, authInfo } = visit;
@@ -153,7 +138,7 @@ export class ServerPool {
     }
 
     const reply = new Reply(res);
-    const extra = extraOf(visit, context);
+    const extra = extraOf(visit, charge.context);
     extra.classification = CLASSIFICATION;
     const cancel = () => transport.cancel(request.id, 'The client closed the connection.');
     res.on('close', cancel);
@@ -164,6 +149,7 @@ export class ServerPool {
         settle: (answer) => {
           res.off('close', cancel);
           if (answer) this.reuse.keep(stamp, envelope, request, answer);
+          if (answer?.result?.resultType === 'input_required') charge.expectAnotherRound();
           // A handler that ignores its abort signal is still running.
           if (answer) this.#giveBack(pooled);
           else this.#discard(pooled, 'finished');
@@ -184,6 +170,11 @@ export class ServerPool {
       if (pooled.returnedAt > time) return;
       this.#discard(pooled, reason);
     }
+  }
+
+  discardOwner(owner: string): void {
+    for (const pooled of this.#all)
+      if (pooled.stamp.owner === owner) this.#discard(pooled, 'forgotten');
   }
 
   #giveBack(pooled: PooledServer): void {

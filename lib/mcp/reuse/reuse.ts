@@ -8,15 +8,23 @@ import type { SessionFields } from '../session/record.js';
 import type { Visit } from '../visit.js';
 import { ServerPool } from './pool.js';
 
-const MAX_CHARACTERS = 16 * 2 ** 20;
+const MAX_BYTES = 16 * 2 ** 20;
 const MAX_ANSWERS = 10_000;
 
 /** What a reusable server was built for, and when. */
 export interface Stamp {
   /** All that it may depend on, as text. Nothing is shared between two keys. */
   key: string;
+  owner: string;
   /** How many list changes there had been. What it says after a later one is not kept. */
   generation: number;
+}
+
+/** A result's JSON, ready to send but for its `ttlMs`, if it had one. */
+interface Cached {
+  json: string;
+  owner: string;
+  hinted: boolean;
 }
 
 interface SessionView {
@@ -27,8 +35,7 @@ interface SessionView {
 /** All that `reusable` adds: a cache of handshakes and lists, and a pool of stateless servers. */
 export class Reuse {
   readonly pool: ServerPool;
-  /** The JSON of each result, ready to send. */
-  readonly #answers: LRUCache<string, string>;
+  readonly #answers: LRUCache<string, Cached>;
   #generation = 0;
   /** The generation at which the app last announced a change. */
   #announced = 0;
@@ -39,8 +46,8 @@ export class Reuse {
   ) {
     this.#answers = new LRUCache({
       max: MAX_ANSWERS,
-      maxSize: MAX_CHARACTERS,
-      sizeCalculation: (json, key) => json.length + key.length,
+      maxSize: MAX_BYTES,
+      sizeCalculation: ({ json }, key) => Buffer.byteLength(json) + Buffer.byteLength(key),
       ttl: settings.idleTtlMs,
       ttlResolution: 0,
       perf: { now: settings.core.now },
@@ -49,7 +56,7 @@ export class Reuse {
   }
 
   stampOf(visit: Visit): Stamp {
-    return { key: keyOf(visit), generation: this.#generation };
+    return { key: keyOf(visit), owner: visit.caller.owner, generation: this.#generation };
   }
 
   isCurrent({ generation }: Stamp): boolean {
@@ -63,14 +70,24 @@ export class Reuse {
 
   /** `client` tells apart the clients that may be answered differently. */
   answer({ key }: Stamp, client: string, request: RpcRequest): string | undefined {
-    return isCacheable(request)
-      ? this.#answers.get(request.method + digestOf(key) + client)
-      : undefined;
+    if (!isCacheable(request)) return undefined;
+    const name = request.method + digestOf(key) + client;
+    const cached = this.#answers.get(name);
+    if (!cached?.hinted) return cached?.json;
+    // The client may keep it only for what is left of the time that the server gave.
+    const ttlMs = Math.max(0, Math.floor(this.#answers.getRemainingTTL(name)));
+    return `{"ttlMs":${ttlMs},${cached.json.slice(1)}`;
   }
 
+  /** A stateless result says how long it is fresh. Its `cacheScope` is never wider than the key. */
   keep(stamp: Stamp, client: string, request: RpcRequest, { result }: Answer): void {
-    const json = isCacheable(request) && this.isCurrent(stamp) && jsonOf(result);
-    if (json) this.#answers.set(request.method + digestOf(stamp.key) + client, json);
+    if (!result || !isCacheable(request) || !this.isCurrent(stamp)) return;
+    const hinted = typeof result.ttlMs === 'number';
+    const ttl = Math.floor(Math.min(hinted ? Number(result.ttlMs) : Infinity, this.#answers.ttl));
+    const json = ttl > 0 && jsonOf({ ...result, ttlMs: undefined });
+    if (!json || json === '{}') return;
+    const name = request.method + digestOf(stamp.key) + client;
+    this.#answers.set(name, { json, owner: stamp.owner, hinted }, { ttl });
   }
 
   answerInSession(session: SessionView, visit: Visit, request: RpcRequest): string | undefined {
@@ -81,13 +98,8 @@ export class Reuse {
     return this.answer(this.stampOf(visit), clientOf(session), request);
   }
 
-  /** A busy session's server also serves a request with other credentials than its own. */
-  mayKeep({ key }: Stamp, visit: Visit, request: RpcRequest): boolean {
-    return isCacheable(request) && key === keyOf(visit);
-  }
-
   keepFromSession(session: SessionView, stamp: Stamp, request: RpcRequest, answer: Answer): void {
-    this.keep(stamp, clientOf(session), request, answer);
+    if (isCacheable(request)) this.keep(stamp, clientOf(session), request, answer);
   }
 
   /** A server has said that one of its lists changed. */
@@ -100,6 +112,12 @@ export class Reuse {
   announce(): void {
     this.forget('replaced');
     this.#announced = this.#generation;
+  }
+
+  forgetOwner(owner: string): void {
+    const own = [...this.#answers].filter(([, cached]) => cached.owner === owner);
+    for (const [name] of own) this.#answers.delete(name);
+    this.pool.discardOwner(owner);
   }
 
   forget(reason: 'replaced' | 'shutdown'): void {

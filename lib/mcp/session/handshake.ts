@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { Refusal, storeUnavailable } from '../../refusal.js';
+import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
 import {
   invalidMessage,
@@ -9,7 +9,7 @@ import {
   resultJson,
   type RpcRequest,
 } from '../protocol.js';
-import { SESSION_NOT_FOUND, SHUTTING_DOWN } from '../refusals.js';
+import { SERVER_FAILED, SESSION_NOT_FOUND } from '../refusals.js';
 import { Reply } from '../reply.js';
 import { chargeAllocation, type Visit } from '../visit.js';
 import type { Pairing } from './pairing.js';
@@ -39,7 +39,7 @@ export async function initialize(
 ): Promise<Refusal | undefined> {
   const hello = (await chargeAllocation(table.settings, visit)) ?? helloOf(request.params);
   if (hello instanceof Refusal) return hello;
-  if (table.builds.stopped) return SHUTTING_DOWN;
+  if (table.settings.core.draining) return SHUTTING_DOWN;
 
   const { mount, caller, res } = visit;
   const record = table.records.draft(visit, {
@@ -56,7 +56,10 @@ export async function initialize(
       (await answerFromCache(table, session, visit, request)) ??
       (await answerFromServer(table, pairing, session, visit, request));
     if (json instanceof Refusal) {
-      void session.end('failed');
+      // The app has heard of the session only if its factory was called.
+      void (session.server || json === SERVER_FAILED
+        ? session.end('failed')
+        : session.close('failed'));
       return json;
     }
     if (!session.ended) res.setHeader('Mcp-Session-Id', record.id);

@@ -10,8 +10,10 @@ import {
   failure,
   isList,
   isObject,
-  notificationJson,
+  listChangedJson,
+  refusedCall,
   RpcCode,
+  type RpcNotification,
   type RpcRequest,
   toolError,
   toolText,
@@ -115,11 +117,15 @@ export class Pairing {
       return { result: {} };
     }
     reportRefusal(this.settings, visit, 'pairing_required');
-    return method === 'tools/call' ? toolError(MUST_PAIR) : failure(RpcCode.serverError, MUST_PAIR);
+    return refusedCall(request, MUST_PAIR);
   }
 
   /** What the router adds to a server's answer. */
-  amend({ record }: Session, { method, params }: RpcRequest, answer: Answer): Answer {
+  amend(
+    { record }: Session,
+    { method, params }: Omit<RpcNotification, 'jsonrpc'>,
+    answer: Answer,
+  ): Answer {
     if (!record.fields.pairs) return answer;
     if (method === 'initialize' && answer.result) return withChangingLists(answer.result);
     return method === 'tools/list' && !params?.cursor ? this.#withTools(answer) : answer;
@@ -234,9 +240,7 @@ function handOver(fields: SessionFields, caller: Caller): Edit {
 }
 
 function announceLists({ streams }: Session): void {
-  for (const list of LISTS) {
-    void streams.get.send(notificationJson(`notifications/${list}/list_changed`));
-  }
+  for (const list of LISTS) void streams.get.send(listChangedJson(list));
 }
 
 /** A client follows list changes only if the handshake said that there may be some. */

@@ -1,15 +1,20 @@
 import { randomBytes } from 'node:crypto';
 import { Refusal, storeUnavailable } from '../../refusal.js';
-import type { SessionName } from '../../registry/core.js';
+import type { Dropped } from '../../registry/core.js';
 import type { Change, Fields, Records, Usage, Written } from '../../store/contract.js';
-import { TAG_LENGTH } from '../instances.js';
+import { type RouterName, TAG_LENGTH } from '../instances.js';
 import type { McpSettings } from '../options.js';
 import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Visit } from '../visit.js';
 
 /** How often a held session is checked in the way that a request would check it. */
 export const REVIEW_MS = 60_000;
-const MAX_ENDINGS = 50_000;
+/** What a record may take on average, which is about what a coding harness's does. */
+const BYTES_PER_RECORD = 1280;
+const MIN_RECORD_BYTES = 2 ** 20;
+const MAX_ENDING_BYTES = 8 * 2 ** 20;
+/** The ending of all of an owner's sessions is kept under a key that no session can have. */
+const ALL_SESSIONS = '';
 const MAX_TAGS = 1000;
 const TAG_TTL_MS = 30 * 24 * 3_600_000;
 
@@ -45,7 +50,7 @@ export type SessionFields = Fields & {
 export type Edit = Pick<Change, 'set' | 'remove' | 'add'>;
 
 /** `absent`: it was pushed out or lost. While the store is down, a record counts as `present`. */
-export type RecordState = 'present' | 'absent' | 'deleted' | 'ended';
+export type RecordState = 'present' | 'absent' | 'deleted' | 'ended' | 'forgotten';
 
 /**
  * One router's records. They are in the share that its tag names, which has the router's cap. With
@@ -68,7 +73,7 @@ export class SessionRecords {
     this.endingTtlMs = Math.max(idleTtlMs, 2 * REVIEW_MS);
     if (!resurrects) return;
     if (name === undefined) this.#tags = core.store.records('mcp-tags', { maxEntries: MAX_TAGS });
-    const limits = { maxEntries: MAX_ENDINGS, principalsFirst: true };
+    const limits = { maxBytes: MAX_ENDING_BYTES, principalsFirst: true };
     if (core.store.shared) this.endings = core.store.records('mcp-ended', limits);
   }
 
@@ -109,10 +114,31 @@ export class SessionRecords {
     if (written) this.#listedAt = core.now();
   }
 
-  /** Notes that an app session's records were dropped on purpose. Never rejects. */
-  async noteEnding({ owner, session, tenant }: SessionName): Promise<void> {
+  /** Notes that records were dropped on purpose. Never rejects. */
+  async noteEnding({ owner, session = ALL_SESSIONS, tenant }: Dropped): Promise<void> {
     const change = { set: { [endingField(tenant)]: 1 }, ttlMs: this.endingTtlMs };
     await this.endings?.write(owner, session, change, this.settings.core.now()).catch(() => {});
+  }
+
+  /** The router's stored sessions, of one owner or of all. Too slow for a request path. */
+  async sessionsOf(owner: string | undefined, { tag, alone }: RouterName) {
+    const { core, resurrects, maxResurrectableSessions: limit } = this.settings;
+    if (!resurrects) return [];
+    if (tag !== undefined) this.#open(tag);
+    // A router that has served no request yet can still know its tags, if no other has any.
+    for (const { key, fields } of (alone &&
+      (await this.#tags?.list('mcp', MAX_TAGS, core.now()))) ||
+      []) {
+      this.#open(key, Number(fields.maxEntries));
+    }
+    const shares = [...this.#shares.values()];
+    const listed = await Promise.all(shares.map((share) => share.list(owner, limit, core.now())));
+    const stored = listed.flat().filter(({ fields }) => !fields.deleted);
+    return stored.map(({ key: id, ...rest }) => ({
+      id,
+      ...rest,
+      fields: rest.fields as SessionFields,
+    }));
   }
 
   async usage(tag: string | undefined): Promise<Usage> {
@@ -130,7 +156,8 @@ export class SessionRecords {
   }
 
   #open(tag: string, maxEntries = this.settings.maxResurrectableSessions): Records {
-    const limits = { maxEntries, principalsFirst: true };
+    const maxBytes = Math.max(maxEntries * BYTES_PER_RECORD, MIN_RECORD_BYTES);
+    const limits = { maxEntries, maxBytes, principalsFirst: true };
     const share = this.settings.core.store.records(`mcp-${tag}`, limits);
     this.#shares.set(tag, share);
     return share;
@@ -151,6 +178,10 @@ export class SessionRecord {
     readonly id: string,
     public fields: SessionFields,
   ) {}
+
+  get bytes(): number {
+    return JSON.stringify(this.fields).length;
+  }
 
   async create(tag: string): Promise<'stored' | 'full' | 'unavailable'> {
     const { session, tenant } = this.fields;
@@ -220,11 +251,14 @@ export class SessionRecord {
   async #stateOf(stored: Fields | undefined): Promise<RecordState> {
     const { session, tenant } = this.fields;
     if (stored) return stored.deleted ? 'deleted' : 'present';
-    if (session === undefined) return 'absent';
+    const noted = async (key: string | undefined) => {
+      if (key === undefined) return false;
+      const ending = await this.records.endings?.read(this.owner, key, this.#now());
+      return tenant === undefined ? ending : (ending?.all ?? ending?.[endingField(tenant)]);
+    };
     try {
-      const ending = await this.records.endings?.read(this.owner, session, this.#now());
-      const ended = tenant === undefined ? ending : (ending?.all ?? ending?.[endingField(tenant)]);
-      return ended ? 'ended' : 'absent';
+      if (await noted(session)) return 'ended';
+      return (await noted(ALL_SESSIONS)) ? 'forgotten' : 'absent';
     } catch {
       return 'present';
     }

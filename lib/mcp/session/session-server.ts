@@ -12,6 +12,7 @@ import type { Build, McpCloseReason } from '../server.js';
 import type { Transport } from '../transport.js';
 import type { Access, Visit } from '../visit.js';
 import type { Edit, SessionFields, SessionRecord } from './record.js';
+import type { Tasks } from './tasks.js';
 
 const INITIALIZED: RpcNotification = { jsonrpc: '2.0', method: 'notifications/initialized' };
 const SUBSCRIPTION = 'uri:';
@@ -61,9 +62,14 @@ export class SessionServer {
   constructor(
     private readonly build: Build,
     readonly transport: Transport,
+    private readonly tasks: Tasks,
     readonly access: Access,
     readonly stamp: Stamp | undefined,
   ) {}
+
+  get working(): boolean {
+    return this.transport.callCount > 0 || this.tasks.working;
+  }
 
   /** Builds the server and sends it the handshake. Rejects if the factory or `connect` throws. */
   async start(visit: Visit, hello: Params, resurrected: boolean): Promise<Answer> {

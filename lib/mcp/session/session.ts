@@ -1,17 +1,29 @@
+import type { LRUCache } from 'lru-cache';
 import type { DecisionCode } from '../../codes.js';
 import { Refusal } from '../../refusal.js';
-import type { Caller } from '../../registry/caller.js';
+import { budgetOwnerOf, type Caller } from '../../registry/caller.js';
+import type { Quota } from '../../registry/quota.js';
+import type { Log } from '../../store/contract.js';
 import type { McpSettings } from '../options.js';
-import type { Answer, Params, RpcNotification, RpcRequest, RpcResponse } from '../protocol.js';
-import { SERVER_FAILED, SESSION_CHANGED, SESSION_NOT_FOUND } from '../refusals.js';
+import {
+  type Answer,
+  isListChange,
+  type Params,
+  type RpcNotification,
+  type RpcRequest,
+  type RpcResponse,
+} from '../protocol.js';
+import { SERVER_FAILED, SESSION_CHANGED, SESSION_NOT_FOUND, unavailable } from '../refusals.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds, McpCloseReason } from '../server.js';
 import { Transport } from '../transport.js';
 import { type Access, chargeAllocation, DIRECT, PROVISIONAL, type Visit } from '../visit.js';
+import type { Endings } from './endings.js';
 import type { Edit, SessionRecord } from './record.js';
 import { SessionServer } from './session-server.js';
 import type { Slots } from './slots.js';
 import { SessionStreams } from './streams.js';
+import { Tasks } from './tasks.js';
 
 /**
  * ```
@@ -34,9 +46,18 @@ export interface SessionHost {
   readonly builds: Builds;
   readonly reuse: Reuse | undefined;
   readonly slots: Slots<Session>;
+  /** Bounds the servers that have been replaced, and are finishing their calls. */
+  readonly outgoing: Quota;
+  readonly delivered: LRUCache<Log, number>;
+  readonly endings: Endings;
   /** The session may no longer hold anything here. */
   settle(session: Session): void;
 }
+
+const TOO_MANY_OUTGOING = unavailable(
+  'request_limit_reached',
+  'Too many calls are still running under earlier credentials. Wait for one, or cancel it.',
+);
 
 let uses = 0;
 
@@ -48,8 +69,10 @@ export class Session {
   #rebuilding: Promise<SessionServer | Refusal> | undefined;
   /** HTTP requests that are still being prepared. */
   #visits = 0;
-  /** Those of them that have asked for the server, which must not be replaced under them. */
-  readonly #claims = new Set<Visit>();
+  /** Those of them that have been given a server, which must not be closed under them. */
+  readonly #claims = new Map<Visit, SessionServer>();
+  /** Replaced servers that take no new request, each with the way to give back its place. */
+  readonly #outgoing = new Map<SessionServer, () => void>();
   #usedAt = 0;
   #useNumber = 0;
   /** Requests that have yet to reach the server. A cancel takes its request out. */
@@ -61,7 +84,7 @@ export class Session {
     /** Whom it last served. */
     public caller: Caller,
   ) {
-    this.streams = new SessionStreams(host.settings, this);
+    this.streams = new SessionStreams(host, this);
     this.use();
   }
 
@@ -79,11 +102,16 @@ export class Session {
   }
 
   get callCount(): number {
-    return this.#waiting.size + (this.server?.transport.callCount ?? 0);
+    return this.#servers.reduce((sum, each) => sum + each.transport.callCount, this.#waiting.size);
   }
 
   get busy(): boolean {
-    return this.#visits > 0 || this.callCount > 0;
+    return this.#visits > 0 || this.#servers.some(({ working }) => working);
+  }
+
+  get #servers(): SessionServer[] {
+    const { server } = this;
+    return server ? [server, ...this.#outgoing.keys()] : [];
   }
 
   get usedAt(): number {
@@ -99,6 +127,16 @@ export class Session {
     this.#useNumber = ++uses;
   }
 
+  /** Closes the replaced servers that have nothing left to do. */
+  closeOutgoing(): void {
+    for (const [server, giveBack] of this.#outgoing) {
+      if (this.#inUse(server)) continue;
+      this.#outgoing.delete(server);
+      giveBack();
+      void server.close('replaced');
+    }
+  }
+
   /** Keeps the session held, and from eviction, until `leave`. */
   enter(): this {
     this.#visits += 1;
@@ -108,6 +146,7 @@ export class Session {
   leave(visit: Visit): void {
     this.#visits -= 1;
     this.#claims.delete(visit);
+    this.closeOutgoing();
     if (!this.server) this.settle();
   }
 
@@ -133,13 +172,13 @@ export class Session {
   /** Takes an answer or a notification from the client. True if no other instance needs it. */
   receive(message: RpcNotification | RpcResponse): boolean {
     const { kind, server } = this.#state;
-    if (!('method' in message)) return server?.transport.answer(message) ?? false;
+    if (!('method' in message)) return this.#servers.some((each) => each.transport.answer(message));
     if (message.method !== 'notifications/cancelled') {
       if (kind === 'live') server.notify(message);
       return false;
     }
     const { requestId, reason } = message.params ?? {};
-    if (server?.transport.cancel(requestId, reason)) return true;
+    if (this.#servers.some((each) => each.transport.cancel(requestId, reason))) return true;
     const waiting = [...this.#waiting].find(({ id }) => id === requestId);
     return waiting !== undefined && this.proceed(waiting);
   }
@@ -149,14 +188,17 @@ export class Session {
     if (this.#state.kind === 'live') void this.#state.server.catchUp(this.record.fields);
   }
 
-  /** The session's server, which is rebuilt once however many requests race for it. */
+  /** A server that suits the visit. It is rebuilt once, however many like requests race for it. */
   async serverFor(visit: Visit): Promise<SessionServer | Refusal> {
-    const { server } = this;
-    const quiet = this.#claims.size === 0 && server?.transport.callCount === 0;
-    this.#claims.add(visit);
-    if (this.#rebuilding) return this.#rebuilding;
-    if (!server) return this.rebuild(visit);
-    return quiet && this.host.reuse?.outgrown(server.stamp!, visit) ? this.rebuild(visit) : server;
+    while (this.#rebuilding) {
+      const built = await this.#rebuilding;
+      if (built instanceof Refusal && !this.server) return built;
+    }
+    const { server: current } = this;
+    const suits = current && !this.host.reuse?.outgrown(current.stamp!, visit);
+    const server = suits ? current : await this.rebuild(visit);
+    if (!(server instanceof Refusal)) this.#claims.set(visit, server);
+    return server;
   }
 
   /**
@@ -191,8 +233,16 @@ export class Session {
     if (!this.ended) void this.#become({ kind: 'asleep' }, reason);
   }
 
-  /** Drops all that this instance holds of the session, but not its record. */
+  /** The session is gone for good, and it falls to this instance to tell the app. */
   async end(reason: McpCloseReason): Promise<void> {
+    if (this.ended) return;
+    const { endings } = this.host;
+    endings.add(this.record, reason, this.access);
+    await endings.tell(({ sessionId }) => sessionId === this.record.id, this.close(reason));
+  }
+
+  /** Drops all that this instance holds of the session, but not its record. */
+  async close(reason: McpCloseReason): Promise<void> {
     if (this.ended) return;
     await Promise.all([this.#become({ kind: 'ended' }, reason), this.streams.close(reason)]);
   }
@@ -208,32 +258,63 @@ export class Session {
     });
   }
 
-  /** Every change of server passes through here. Resolves once the old one has closed. */
-  #become(state: State, reason: McpCloseReason): Promise<void> | undefined {
-    const { server } = this;
+  #inUse(server: SessionServer): boolean {
+    return server.working || [...this.#claims.values()].includes(server);
+  }
+
+  /** Every change of server passes through here. Resolves once the old ones have closed. */
+  #become(state: State, reason: McpCloseReason): Promise<unknown> {
+    // Calls go on only while the session goes on acting for the same account.
+    const spares = state.server !== undefined && state.server.access === this.access;
+    const old = this.#servers.filter((each) => !(spares && this.#outgoing.has(each)));
     this.#state = state;
     if (!state.server) this.host.slots.release(this);
     this.streams.actFor(this.access);
-    const closing = server?.close(reason);
+    const closing = old.map((server) => {
+      this.#outgoing.get(server)?.();
+      this.#outgoing.delete(server);
+      return server.close(reason);
+    });
     this.settle();
-    return closing;
+    return Promise.all(closing);
   }
 
-  /** Reserves a slot, evicting if the policy allows, and puts an unbuilt server in it. */
-  #seat(visit: Visit): SessionServer | Refusal {
-    const { slots, builds, reuse } = this.host;
+  /**
+   * Reserves a slot, evicting if the policy allows, and puts an unbuilt server in it. `spare` lets
+   * the server that it replaces finish what it is doing.
+   */
+  #seat(visit: Visit, spare = false): SessionServer | Refusal {
+    const { settings, slots, builds, reuse, outgoing } = this.host;
     if (this.ended) return SESSION_NOT_FOUND;
+    const spared = spare && this.server && this.#inUse(this.server) ? this.server : undefined;
+    const giveBack = spared && outgoing.take(budgetOwnerOf(visit.caller));
+    if (spared && !giveBack) return TOO_MANY_OUTGOING;
     const eviction = slots.reserve(this, visit);
-    if (eviction instanceof Refusal) return eviction;
+    if (eviction instanceof Refusal) {
+      giveBack?.();
+      return eviction;
+    }
+    if (spared) this.#outgoing.set(spared, giveBack!);
     eviction?.victim.reportEviction(eviction.code);
     eviction?.victim.sleep('evicted');
 
+    const tasks = new Tasks(settings.core.now);
     const transport = new Transport(this.record.id, {
       send: (json) => this.streams.get.send(json),
-      listChanged: () => reuse?.listChanged(),
+      see: (message) => {
+        if (isListChange(message)) reuse?.listChanged();
+        else if (tasks.note(message)) this.use();
+      },
+      cutOff: () => settings.core.draining,
       closed: () => this.server === server && this.sleep('closed'),
     });
-    const server = new SessionServer(builds.add(), transport, visit.access, reuse?.stampOf(visit));
+    const server = new SessionServer(
+      builds.add(),
+      transport,
+      tasks,
+      visit.access,
+      reuse?.stampOf(visit),
+    );
     this.caller = visit.caller;
     void this.#become({ kind: 'starting', server }, 'replaced');
     return server;
@@ -259,7 +340,7 @@ export class Session {
     // To replace a reusable server was the router's choice, so the caller does not pay for it.
     const refusal = this.server && !handOver ? undefined : await chargeAllocation(settings, visit);
     if (refusal || this.access !== expected) return refusal ?? SESSION_CHANGED;
-    const server = this.#seat(visit);
+    const server = this.#seat(visit, !handOver);
     if (server instanceof Refusal) return server;
     if (handOver) void this.edit(handOver());
 

@@ -1,13 +1,12 @@
 import type { Fields, Log, LogTerms } from '../../store/contract.js';
 import { Channel } from '../instances.js';
-import type { McpSettings } from '../options.js';
 import { FIRST_PRIMED_VERSION, type RpcNotification, type RpcResponse } from '../protocol.js';
 import type { McpCloseReason } from '../server.js';
 import type { Access } from '../visit.js';
 import { CallStreams } from './call-streams.js';
 import { GetStream } from './get-stream.js';
 import type { SessionFields } from './record.js';
-import type { Session } from './session.js';
+import type { Session, SessionHost } from './session.js';
 
 /** What the instances that hold one session tell each other. */
 type SessionNews =
@@ -33,9 +32,10 @@ export class SessionStreams {
   #calls: CallStreams | undefined;
 
   constructor(
-    private readonly settings: McpSettings,
+    private readonly host: SessionHost,
     readonly session: Session,
   ) {
+    const { settings } = host;
     // With no record, no other instance can hold the session.
     if (settings.resurrects) this.#channel = new Channel(settings.core, `mcp:${session.record.id}`);
   }
@@ -49,12 +49,16 @@ export class SessionStreams {
   }
 
   get calls(): CallStreams {
-    return (this.#calls ??= new CallStreams(this, this.settings.core.now));
+    return (this.#calls ??= new CallStreams(this, this.host.delivered));
   }
 
   /** A GET is open here, whether for the session's own stream or to resume a call's. */
   get open(): boolean {
     return this.#get?.visit !== undefined || this.#calls?.reading === true;
+  }
+
+  get writing(): boolean {
+    return this.#calls?.writing === true;
   }
 
   get fields(): SessionFields {
@@ -68,7 +72,7 @@ export class SessionStreams {
 
   /** The log of that name, among those of the account that the session now acts for. */
   logAt(name: string): Log {
-    const { store, now } = this.settings.core;
+    const { store, now } = this.host.settings.core;
     const { owner, id } = this.session.record;
     return store.logs.at(owner, `mcp:${id}:${this.#secret}:${name}`, now);
   }
@@ -100,9 +104,10 @@ export class SessionStreams {
     return (await this.#channel?.tell(news)) ?? true;
   }
 
-  sweep(): void {
-    this.#get?.sweep();
-    this.#calls?.dropDelivered();
+  /** A call's stream can be resumed elsewhere only through a store that other instances share. */
+  async letGoOfReaders(): Promise<void> {
+    if (this.host.settings.core.store.shared) this.#calls?.letGoOfReaders();
+    await this.#get?.hangUp();
   }
 
   async hangUp(): Promise<void> {
@@ -112,16 +117,14 @@ export class SessionStreams {
   async close(reason: McpCloseReason): Promise<void> {
     await this.hangUp();
     // After a shutdown, the client resumes on another instance.
-    if (reason === 'shutdown') return;
-    this.#get?.discard();
-    this.#calls?.dropDelivered(0);
+    if (reason !== 'shutdown') this.#get?.discard();
   }
 
   #hear(news: SessionNews): void {
     const { session } = this;
     switch (news.type) {
       case 'deleted':
-        return void session.end('deleted');
+        return void session.close('deleted');
       case 'record':
         session.record.adopt(news.fields);
         this.#get?.hangUpIfReplaced();

@@ -1,15 +1,17 @@
 import { Refusal } from '../../refusal.js';
 import { budgetOwnerOf, type Caller, tenantScopeOf } from '../../registry/caller.js';
-import type { SessionName } from '../../registry/core.js';
-import { reaches } from '../../store/owner.js';
+import type { Dropped } from '../../registry/core.js';
+import { Quota } from '../../registry/quota.js';
 import { Crowd } from '../crowd.js';
-import type { Notice } from '../instances.js';
+import type { Notice, RouterName } from '../instances.js';
 import type { McpSettings } from '../options.js';
-import { notificationJson } from '../protocol.js';
+import { listChangedJson, notificationJson } from '../protocol.js';
 import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds } from '../server.js';
-import type { Visit } from '../visit.js';
+import { headerBytesOf, type Visit } from '../visit.js';
+import { deliveredLogs } from './call-streams.js';
+import { callerOf, Endings, isDropped } from './endings.js';
 import { hasListener } from './get-stream.js';
 import { REVIEW_MS, type SessionRecord, SessionRecords } from './record.js';
 import { subscriptionField, subscriptionsOf } from './session-server.js';
@@ -20,6 +22,9 @@ import { Slots } from './slots.js';
 export class SessionTable implements SessionHost {
   readonly slots: Slots<Session>;
   readonly records: SessionRecords;
+  readonly outgoing: Quota;
+  readonly delivered;
+  readonly endings: Endings;
   readonly #held = new Map<string, Session>();
   readonly #reviewedAt = new WeakMap<Session, number>();
   /** Sessions with an open stream and no server. */
@@ -32,6 +37,15 @@ export class SessionTable implements SessionHost {
   ) {
     this.slots = new Slots(settings);
     this.records = new SessionRecords(settings);
+    const each = settings.maxSessionsPerIdentity;
+    this.outgoing = new Quota({ each, total: 2 * each });
+    this.delivered = deliveredLogs(settings.core.now);
+    this.endings = new Endings(settings);
+  }
+
+  /** Some call or task is running here, or its answer has yet to be saved. */
+  get busy(): boolean {
+    return [...this.#held.values()].some(({ busy, streams }) => busy || streams.writing);
   }
 
   get(id: string): Session | undefined {
@@ -78,17 +92,22 @@ export class SessionTable implements SessionHost {
     }
     if (server || streams.open) void streams.subscribe();
     if (server || busy) return;
-    this.#sleepers.add(session, budgetOwnerOf(session.caller));
-    if (this.#sleepers.size <= this.settings.maxServerlessStreams) return;
-    void this.#sleepers.evict().streams.hangUp();
+    const listener = streams.getIfAny?.visit;
+    const bytes = record.bytes + (listener ? headerBytesOf(listener.req) : 0);
+    this.#sleepers.add(session, budgetOwnerOf(session.caller), bytes);
+    for (const evicted of this.#sleepers.trim(this.settings.serverlessStreams)) {
+      void evicted.streams.hangUp();
+    }
   }
 
   /** Applies the clocks. `review` is called about once a minute for each open GET stream. */
   sweep(review: (session: Session, listener: Visit) => Promise<void>): void {
     const now = this.settings.core.now();
+    this.delivered.purgeStale();
     for (const session of this.#held.values()) {
+      session.closeOutgoing();
       this.#expire(session);
-      session.streams.sweep();
+      session.streams.getIfAny?.sweep();
       if (session.ended || now - this.#reviewedAt.get(session)! < REVIEW_MS) continue;
       this.#reviewedAt.set(session, now);
       void this.#review(session, review);
@@ -100,7 +119,7 @@ export class SessionTable implements SessionHost {
     const json =
       notice.kind === 'resource'
         ? notificationJson('notifications/resources/updated', { uri: notice.uri })
-        : notificationJson(`notifications/${notice.kind}/list_changed`);
+        : listChangedJson(notice.kind);
     for (const { streams, record, access } of this.#held.values()) {
       const wanted =
         notice.kind !== 'resource' ||
@@ -109,21 +128,53 @@ export class SessionTable implements SessionHost {
     }
   }
 
-  async endSession(ended: SessionName): Promise<void> {
-    const ending = [...this.#held.values()].filter(({ access, record }) => {
-      const { owner, tenant } =
-        access.kind === 'paired' ? access.caller : { ...record.fields, owner: record.owner };
-      const named = owner === ended.owner && record.fields.session === ended.session;
-      return named && reaches(ended.tenant, tenant);
+  /** Of all instances, the one that was asked tells the app of the sessions that have a record. */
+  async beforeDrop(dropped: Dropped, name: RouterName): Promise<void> {
+    if (!this.settings.onSessionEnd) return;
+    const reason = reasonOf(dropped);
+    for (const { record, access } of this.#heldOf(dropped))
+      this.endings.add(record, reason, access);
+    for (const record of await this.records.sessionsOf(dropped.owner, name)) {
+      if (isDropped(callerOf(record), dropped)) this.endings.add(record, reason);
+    }
+  }
+
+  /** Ends the sessions of `endSession` or `forget` that this instance holds. */
+  async drop(dropped: Dropped): Promise<void> {
+    const reason = reasonOf(dropped);
+    const closing = this.#heldOf(dropped).map((session) => {
+      const { record, access } = session;
+      // No other instance could have found these.
+      const unlisted = access.kind === 'paired' || !this.settings.resurrects;
+      if (unlisted) this.endings.add(record, reason, access);
+      return Promise.all([session.close(reason), record.delete()]);
     });
     await Promise.all([
-      ...ending.flatMap((session) => [session.end('ended'), session.record.delete()]),
-      this.records.noteEnding(ended),
+      this.endings.tell(({ caller }) => isDropped(caller, dropped), Promise.all(closing)),
+      this.records.noteEnding(dropped),
     ]);
   }
 
-  async closeAll(): Promise<void> {
-    await Promise.all([...this.#held.values()].map((session) => session.end('shutdown')));
+  async letGoOfReaders(): Promise<void> {
+    await Promise.all([...this.#held.values()].map(({ streams }) => streams.letGoOfReaders()));
+  }
+
+  async closeAll(recordsSurvive: boolean, name: RouterName): Promise<void> {
+    const { onSessionEnd, resurrects } = this.settings;
+    const held = [...this.#held.values()];
+    const forGood = onSessionEnd !== undefined && !(recordsSurvive && resurrects);
+    for (const { record, access } of forGood ? held : [])
+      this.endings.add(record, 'shutdown', access);
+    const closing = Promise.all(held.map((session) => session.close('shutdown')));
+    const asleep = forGood ? await this.records.sessionsOf(undefined, name) : [];
+    for (const record of asleep) this.endings.add(record, 'shutdown');
+    await this.endings.tell(() => true, closing);
+    await this.endings.told();
+  }
+
+  #heldOf(dropped: Dropped): Session[] {
+    const held = [...this.#held.values()];
+    return held.filter(({ record, access }) => isDropped(callerOf(record, access), dropped));
   }
 
   /** Applies the two clocks: a provisional session's lifetime, and any other's idle time. */
@@ -154,7 +205,7 @@ export class SessionTable implements SessionHost {
   async #review(session: Session, review: (session: Session, listener: Visit) => Promise<void>) {
     const { record, streams } = session;
     const state = await record.peek();
-    if (state === 'deleted' || state === 'ended') return session.end(state);
+    if (state !== 'present' && state !== 'absent') return session.close(state);
     const listener = streams.getIfAny?.visit;
     if (!listener) return;
     if (subscriptionsOf(record.fields).length > 0) {
@@ -167,8 +218,8 @@ export class SessionTable implements SessionHost {
   /** The store has the last word on an ending. While it is down, a held session goes on. */
   async #confirm(session: Session, { tag }: Visit): Promise<Session | Refusal> {
     const state = await session.record.refresh();
-    if (state === 'deleted' || state === 'ended') void session.end(state);
-    else if (state === 'absent' && !this.#outlivesRecord(session)) void session.end('deleted');
+    if (state !== 'present' && state !== 'absent') void session.close(state);
+    else if (state === 'absent' && !this.#outlivesRecord(session)) void session.end('expired');
     if (session.ended) return SESSION_NOT_FOUND;
     if (state === 'absent') await session.record.create(tag);
     return session;
@@ -179,6 +230,10 @@ export class SessionTable implements SessionHost {
     const { core, idleTtlMs, resurrectTtlMs } = this.settings;
     return server !== undefined || core.now() - usedAt < Math.min(idleTtlMs, resurrectTtlMs);
   }
+}
+
+function reasonOf({ session }: Dropped): 'ended' | 'forgotten' {
+  return session === undefined ? 'forgotten' : 'ended';
 }
 
 function belongs({ owner, fields }: SessionRecord, caller: Caller, { mount }: Visit): boolean {

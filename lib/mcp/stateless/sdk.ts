@@ -2,7 +2,8 @@ import type { ServerResponse } from 'node:http';
 import type * as Sdk from '@modelcontextprotocol/server' with { 'resolution-mode': 'require' };
 import { sendJson } from '../../http/respond.js';
 import type { Notice } from '../instances.js';
-import { failure, type RequestId, responseJson, RpcCode } from '../protocol.js';
+import { type Answer, failure, type RequestId, responseJson, RpcCode } from '../protocol.js';
+import type { ScopeChallenge } from '../refusals.js';
 import type { Reply } from '../reply.js';
 import type { Build, ConnectableServer } from '../server.js';
 import type { AuthInfo } from '../visit.js';
@@ -13,8 +14,13 @@ type SdkCopy = Pick<typeof Sdk, 'createMcpHandler' | 'McpServer' | 'Server'>;
 export interface StatelessServer {
   build: Build;
   server: ConnectableServer;
-  /** Serves one request with it, after all the checks of the stateless era. */
-  fetch: (request: Request, body: unknown, auth?: AuthInfo) => Promise<Response>;
+  /** Serves one request with it, if the SDK finds its headers right and `admit` then agrees. */
+  fetch: (
+    request: Request,
+    body: unknown,
+    auth?: AuthInfo,
+    admit?: () => Promise<boolean>,
+  ) => Promise<Response>;
   /** The SDK checks `Mcp-Param-*` headers for an `McpServer`, and not for a bare `Server`. */
   checksParams: boolean;
 }
@@ -30,7 +36,7 @@ const LOADERS: (() => Promise<unknown>)[] = [
 /** The v2 SDK, which is loaded only once the app has built a v2 server. */
 export class SdkHandlers {
   readonly #handlers = new Map<SdkCopy, Sdk.McpHttpHandler>();
-  readonly #servers = new WeakMap<Request, ConnectableServer>();
+  readonly #servers = new WeakMap<Request, () => Promise<ConnectableServer>>();
 
   /** Undefined if the server comes from no copy of the SDK that this package can load. */
   async bind(build: Build, server: ConnectableServer): Promise<StatelessServer | undefined> {
@@ -38,8 +44,11 @@ export class SdkHandlers {
       [...this.#handlers.keys()].find((sdk) => owns(sdk, server)) ?? (await load(server));
     if (!copy) return undefined;
     const handler = this.#handlerOf(copy);
-    const fetch: StatelessServer['fetch'] = (request, parsedBody, authInfo) => {
-      this.#servers.set(request, server);
+    const fetch: StatelessServer['fetch'] = (request, parsedBody, authInfo, admit) => {
+      this.#servers.set(request, async () => {
+        if (admit && !(await admit())) throw new Error('The call was not admitted.');
+        return server;
+      });
       return handler.fetch(request, { parsedBody, authInfo });
     };
     return { build, server, fetch, checksParams: server instanceof copy.McpServer };
@@ -62,12 +71,15 @@ export class SdkHandlers {
   #handlerOf(copy: SdkCopy): Sdk.McpHttpHandler {
     const handler =
       this.#handlers.get(copy) ??
-      copy.createMcpHandler(({ requestInfo }) => this.#servers.get(requestInfo!) as Sdk.McpServer, {
-        legacy: 'reject',
-        // The router has its own keep-alives, and its own cap on streams.
-        keepAliveMs: 0,
-        maxSubscriptions: Number.MAX_SAFE_INTEGER,
-      });
+      copy.createMcpHandler(
+        ({ requestInfo }) => this.#servers.get(requestInfo!)!() as Promise<Sdk.McpServer>,
+        {
+          legacy: 'reject',
+          // The router has its own keep-alives, and its own cap on streams.
+          keepAliveMs: 0,
+          maxSubscriptions: Number.MAX_SAFE_INTEGER,
+        },
+      );
     this.#handlers.set(copy, handler);
     return handler;
   }
@@ -90,42 +102,60 @@ function owns({ McpServer, Server }: SdkCopy, server: ConnectableServer): boolea
   return server instanceof McpServer || server instanceof Server;
 }
 
+/** The scopes that the SDK has refused a request for. */
+export function challengeOf({ status, headers }: Response): ScopeChallenge | undefined {
+  const header = status === 403 ? headers.get('www-authenticate') : undefined;
+  if (!header) return undefined;
+  const attribute = (name: string) => new RegExp(` ${name}="([^"]*)"`).exec(header)?.[1];
+  const scopes = attribute('scope')?.split(' ') ?? [];
+  return { scopes, errorDescription: attribute('error_description') };
+}
+
 /** Writes the SDK's web Response to the client, through a reply that may be streaming already. */
 export async function forward(
   response: Response,
   reply: Reply,
   res: ServerResponse,
-  id: RequestId | undefined,
-): Promise<void> {
+  id: RequestId,
+  listener?: { closingResult: string | undefined },
+): Promise<'input required' | 'bad headers' | undefined> {
   if (response.headers.get('content-type')?.startsWith('text/event-stream')) {
-    return forwardEvents(response.body!, reply);
+    const { last, sent } = await forwardEvents(response.body!, reply);
+    reply.answer(sent ? listener?.closingResult : last);
+    return outcomeOf(last);
   }
   const json = await response.text();
-  if (response.status === 200) return reply.answer(json);
-  if (res.headersSent) {
+  if (response.status === 200) {
+    reply.answer(json);
+  } else if (res.headersSent) {
     const refused = failure(RpcCode.serverError, `Refused with status ${response.status}: ${json}`);
-    return reply.answer(json.includes('"jsonrpc"') ? json : responseJson(id ?? 0, refused));
+    reply.answer(json.includes('"jsonrpc"') ? json : responseJson(id, refused));
+  } else {
+    sendJson(res, response.status, json);
+    reply.answer(undefined);
   }
-  const challenge = response.headers.get('www-authenticate');
-  if (challenge) res.setHeader('WWW-Authenticate', challenge);
-  sendJson(res, response.status, json);
-  reply.answer(undefined);
+  // Of the errors that have this status, a handler can cause only a missing capability.
+  const unserved = response.status === 400 && !json.includes(`${RpcCode.missingClientCapability}`);
+  return unserved ? 'bad headers' : outcomeOf(json);
 }
 
-async function forwardEvents(body: ReadableStream<Uint8Array>, reply: Reply): Promise<void> {
+function outcomeOf(json: string | undefined): 'input required' | undefined {
+  // Most answers are not worth parsing to find out.
+  const { result } = (json?.includes('"input_required"') ? JSON.parse(json) : {}) as Answer;
+  return result?.resultType === 'input_required' ? 'input required' : undefined;
+}
+
+/** A client that takes no stream is sent nothing here. The last message is its answer. */
+async function forwardEvents(body: ReadableStream<Uint8Array>, reply: Reply) {
   const decoder = new TextDecoder();
   let unfinished = '';
-  /** A client that takes no stream gets the last message, which is the answer. */
-  let unsent: string | undefined;
+  let last: string | undefined;
   for await (const chunk of body) {
     const lines = (unfinished + decoder.decode(chunk, { stream: true })).split('\n');
     unfinished = lines.pop()!;
     for (const line of lines.filter((each) => each.startsWith(DATA))) {
-      const json = line.slice(DATA.length);
-      const sending = reply.relate(json);
-      unsent = sending ? undefined : json;
-      await sending;
+      await reply.relate((last = line.slice(DATA.length)));
     }
   }
-  reply.answer(unsent);
+  return { last, sent: reply.streaming };
 }

@@ -1,26 +1,32 @@
 import type { ServerResponse } from 'node:http';
-import { Refusal } from '../../refusal.js';
+import { Refusal, SHUTTING_DOWN } from '../../refusal.js';
 import { budgetOwnerOf } from '../../registry/caller.js';
+import type { OwnerName } from '../../registry/core.js';
 import { Quota } from '../../registry/quota.js';
-import { type CallContext, chargeCall, CONTEXT, uncharged, webRequestOf } from '../call-context.js';
-import { Crowd } from '../crowd.js';
+import { reaches } from '../../store/owner.js';
+import { CONTEXT, webRequestOf } from '../call-context.js';
+import { privateStream } from '../call-stream.js';
+import { Charge } from '../charge.js';
 import type { McpSettings } from '../options.js';
 import {
+  Envelope,
   isRequest,
   jsonOf,
   type Message,
   responseJson,
   resultJson,
   type RpcRequest,
+  STATELESS_VERSION,
   toolError,
 } from '../protocol.js';
-import { SERVER_FAILED, SHUTTING_DOWN, unavailable, unsupportedVersion } from '../refusals.js';
+import { insufficientScope, SERVER_FAILED, unavailable, unsupportedVersion } from '../refusals.js';
 import { Reply } from '../reply.js';
 import type { Ticket } from '../reuse/pool.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Build, Builds } from '../server.js';
 import { PROVISIONAL, versionHeader, type Visit } from '../visit.js';
-import { forward, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
+import { Listener, Listeners } from './listeners.js';
+import { challengeOf, forward, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
 
 const LISTEN = 'subscriptions/listen';
 /** A stream keeps its whole request for as long as it is open. */
@@ -28,6 +34,13 @@ const MAX_LISTEN_CHARACTERS = 32 * 1024;
 const MIN_RUNNING_EACH = 256;
 /** How many principals, or addresses, it takes to use up all the running requests. */
 const SHARES = 4;
+
+/** The parameter that each method mirrors in `Mcp-Name`. */
+const NAMED_BY = new Map([
+  ['tools/call', 'name'],
+  ['prompts/get', 'name'],
+  ['resources/read', 'uri'],
+]);
 
 const LISTEN_TOO_LARGE = new Refusal(
   'listen_too_large',
@@ -43,18 +56,13 @@ const SDK_MISMATCH =
   'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
   'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
 
-interface Listener {
-  res: ServerResponse;
-  /** Held because its signal, which tells the SDK of an abort, is collected along with it. */
-  request: Request;
-}
-
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
 export class StatelessEra {
   readonly sdk = new SdkHandlers();
-  readonly #listeners = new Crowd<Listener>();
+  readonly listeners: Listeners;
   /** The requests that hold a server. */
-  readonly #running: Quota;
+  readonly #running = new Set<Visit>();
+  readonly #quota: Quota;
 
   constructor(
     private readonly settings: McpSettings,
@@ -62,34 +70,49 @@ export class StatelessEra {
     private readonly reuse: Reuse | undefined,
   ) {
     const each = Math.max(MIN_RUNNING_EACH, settings.maxSessions);
-    this.#running = new Quota({ each, total: SHARES * each });
+    this.#quota = new Quota({ each, total: SHARES * each });
+    this.listeners = new Listeners(settings);
+  }
+
+  get busy(): boolean {
+    return this.#running.size > 0;
   }
 
   async serve(visit: Visit, message: Message): Promise<Refusal | undefined> {
-    const { req, res, caller, access } = visit;
+    const { req, res, access } = visit;
     // Pairing needs a session.
     if (access === PROVISIONAL) return unsupportedVersion(versionHeader(req));
-    if (!isRequest(message)) return this.#run(visit, message, uncharged(caller));
-    if (message.method === LISTEN) {
-      const length = jsonOf(req.body ?? message)?.length ?? Infinity;
-      if (length > MAX_LISTEN_CHARACTERS) return LISTEN_TOO_LARGE;
+    const charge = new Charge(this.settings, visit, isRequest(message) ? message : {});
+    if (!isRequest(message)) return this.#run(visit, message, charge);
+    if (message.method === LISTEN && lengthOf(visit, message) > MAX_LISTEN_CHARACTERS) {
+      return LISTEN_TOO_LARGE;
     }
 
-    const ticket = this.reuse?.pool.ticketFor(visit, message);
+    const plain = headersMatch(visit, message);
+    const ticket = plain ? this.reuse?.pool.ticketFor(visit, message) : undefined;
     const cached = ticket && this.reuse!.answer(ticket.stamp, ticket.envelope, message);
     if (cached) return answer(res, resultJson(message.id, cached));
 
-    const charged = await chargeCall(this.settings, visit, message);
-    if (!('refusal' in charged)) return this.#run(visit, message, charged, ticket);
-    const result = { ...toolError(charged.refusal).result, resultType: 'complete' };
-    return answer(res, responseJson(message.id, { result }));
+    // A plain call that is over budget costs no server. Any other waits for the SDK's checks.
+    if (plain && !(await charge.pay())) return answer(res, overBudget(message, charge));
+    const refusal = await this.#run(visit, message, charge, ticket);
+    if (refusal && refusal !== SERVER_FAILED) charge.refund();
+    return refusal;
+  }
+
+  /** In this era, to drop the connection is to cancel the call. */
+  forget({ owner, tenant }: OwnerName): void {
+    const matches = ({ caller }: Visit) => caller.owner === owner && reaches(tenant, caller.tenant);
+    this.listeners.end(matches);
+    for (const visit of this.#running) if (matches(visit)) visit.res.destroy();
   }
 
   /** Bounds the requests that hold a server, and sees that no failure leaves one open. */
-  async #run(visit: Visit, message: Message, context: CallContext, ticket?: Ticket) {
-    if (this.builds.stopped) return SHUTTING_DOWN;
-    const giveBack = this.#running.take(budgetOwnerOf(visit.caller));
+  async #run(visit: Visit, message: Message, charge: Charge, ticket?: Ticket) {
+    if (this.settings.core.draining) return SHUTTING_DOWN;
+    const giveBack = this.#quota.take(budgetOwnerOf(visit.caller));
     if (!giveBack) return TOO_MANY_RUNNING;
+    this.#running.add(visit);
     const pool = this.reuse?.pool;
     const lent = ticket && pool!.take(ticket);
     const build = lent?.build ?? this.builds.add();
@@ -99,15 +122,18 @@ export class StatelessEra {
       const pooled = lent ?? (ticket && (await pool!.adopt(built, ticket)));
       if (pool && pooled && isRequest(message)) {
         if (!pool.needsSdk(pooled, message))
-          return await pool.serve(pooled, visit, message, context);
+          return await pool.serve(pooled, visit, message, charge);
         await pool.handOver(pooled);
       }
-      return await this.#serveWithSdk(built, visit, message, context);
+      const refusal = await this.#serveWithSdk(built, visit, message, charge);
+      void build.close('finished');
+      return refusal;
     } catch (error) {
       this.settings.core.warnings.fault('server_failed', 'An MCP server threw', error, visit.req);
       void build.close('failed');
       return SERVER_FAILED;
     } finally {
+      this.#running.delete(visit);
       giveBack();
     }
   }
@@ -122,42 +148,59 @@ export class StatelessEra {
     return unsupportedVersion(versionHeader(visit.req));
   }
 
-  async #serveWithSdk(
-    built: StatelessServer,
-    visit: Visit,
-    message: Message,
-    context: CallContext,
-  ) {
+  async #serveWithSdk(built: StatelessServer, visit: Visit, message: Message, charge: Charge) {
     const { req, res, authInfo } = visit;
-    const { id, method } = message as Partial<RpcRequest>;
+    const { id = 0, method } = message as Partial<RpcRequest>;
     const abort = new AbortController();
     const cancel = () => abort.abort();
     if (res.destroyed) cancel();
     res.on('close', cancel);
-    const reply = new Reply(res);
+    // Each message is sent before the next is read, so the stream need keep no earlier one.
+    const reply = new Reply(res, () => privateStream(res, 1));
     reply.wait();
 
-    const request = Object.assign(webRequestOf(req, abort.signal), { [CONTEXT]: context });
-    const response = await built.fetch(request, message, authInfo);
-    const forwarding = forward(response, reply, res, id).catch(() => void res.destroy());
-    if (method === LISTEN) {
-      // The stream holds no server, so it counts with the streams and not with the requests.
-      this.#addListener({ res, request }, budgetOwnerOf(visit.caller));
-    } else {
-      await forwarding;
-      res.off('close', cancel);
+    const request = webRequestOf(req, abort.signal);
+    Object.defineProperty(request, CONTEXT, { get: () => charge.context });
+    const fetched = await built.fetch(request, message, authInfo, () => charge.pay());
+    const response =
+      charge.refusal === undefined ? fetched : new Response(overBudget({ id }, charge));
+    const challenge = challengeOf(response);
+    if (challenge && !res.headersSent) return insufficientScope(challenge, authInfo);
+
+    const listener = method === LISTEN ? new Listener(visit, id, abort, request) : undefined;
+    const forwarding = forward(response, reply, res, id, listener).catch(() => void res.destroy());
+    if (listener) {
+      this.listeners.add(listener, lengthOf(visit, message));
+      return undefined;
     }
-    void built.build.close('finished');
+    const outcome = await forwarding;
+    res.off('close', cancel);
+    if (outcome === 'bad headers') charge.refund();
+    if (outcome === 'input required') charge.expectAnotherRound();
     return undefined;
   }
+}
 
-  #addListener(listener: Listener, owner: string): void {
-    if (listener.res.destroyed) return;
-    const listeners = this.#listeners;
-    listeners.add(listener, owner);
-    listener.res.on('close', () => listeners.delete(listener));
-    if (listeners.size > this.settings.maxServerlessStreams) listeners.evict().res.destroy();
-  }
+/** Whether the headers plainly say what the body does. The SDK judges any other request. */
+function headersMatch({ req }: Visit, { method, params }: RpcRequest): boolean {
+  const { headers } = req;
+  const parameter = NAMED_BY.get(method);
+  const name = headers['mcp-name'] as string | undefined;
+  return (
+    params?._meta?.[Envelope.version] === STATELESS_VERSION &&
+    versionHeader(req) === STATELESS_VERSION &&
+    headers['mcp-method'] === method &&
+    /^application\/json *(?:;|$)/i.test(headers['content-type'] ?? '') &&
+    (!parameter || (name !== undefined && name === params[parameter] && !name.startsWith('=?')))
+  );
+}
+
+function lengthOf({ req }: Visit, message: Message): number {
+  return jsonOf(req.body ?? message)?.length ?? Infinity;
+}
+
+function overBudget({ id }: Pick<RpcRequest, 'id'>, { refusal }: Charge): string {
+  return responseJson(id, { result: { ...toolError(refusal!).result, resultType: 'complete' } });
 }
 
 function answer(res: ServerResponse, json: string): undefined {

@@ -1,0 +1,82 @@
+import { describe, expect, test } from '@jest/globals';
+import { inputRequired } from '@modelcontextprotocol/server';
+import { floodGuard } from 'sessionward';
+import { z } from 'zod';
+import { testRegistry } from '../support/registry.js';
+import { connect } from './support/clients.js';
+import { bearer, setUp, verifyToken } from './support/router.js';
+import { buildServer, text } from './support/servers.js';
+import { answerOf, open, rpc, stateless, textOf, toolCall } from './support/wire.js';
+
+const BLOCKED = /Too many calls/;
+
+function server() {
+  const mcp = buildServer('v2');
+  const requestedSchema = { type: 'object', properties: {} };
+  const inputRequests = { ok: inputRequired.elicit({ message: 'Go ahead?', requestedSchema }) };
+  mcp.registerTool('deploy', {}, ({ mcpReq }) =>
+    mcpReq.inputResponses?.ok ? text('deployed') : inputRequired({ inputRequests }),
+  );
+  mcp.registerTool('nag', {}, () => inputRequired({ requestState: 'again' }));
+  const inputSchema = z.object({ value: z.string().meta({ 'x-mcp-header': 'Region' }) });
+  mcp.registerTool('route', { inputSchema }, ({ value }) => text(value));
+  return mcp;
+}
+
+describe.each([false, true])('with a budget of one call, reusable: %s', (reusable) => {
+  function setUpBudget(options) {
+    const context = testRegistry();
+    const flood = floodGuard({ registry: context.registry, blockAfter: 1 });
+    return setUp({ context, flood, server, reusable, ...options });
+  }
+
+  test.each(['v2', 'negotiating'])(
+    "the %s client's call that asks a question costs one",
+    async (kind) => {
+      const { url } = await setUpBudget();
+      const { call } = await connect(kind, url, {
+        capabilities: { elicitation: { form: {} } },
+        prepare: (client) =>
+          client.setRequestHandler('elicitation/create', () => ({ action: 'accept', content: {} })),
+      });
+      expect(await call('deploy')).toBe('deployed');
+      expect(await call('deploy')).toMatch(BLOCKED);
+    },
+  );
+
+  test('a round is free only if it was asked for, and only ten times', async () => {
+    const { url } = await setUpBudget();
+    const round = (name) => stateless(url, rpc('tools/call', { name, requestState: 'again' }));
+    const types = [];
+    for (let count = 0; count < 12; count += 1) {
+      types.push((await answerOf(round('nag'))).result.resultType);
+      expect(await textOf(round('deploy'))).toMatch(BLOCKED);
+    }
+    expect(types).toEqual([...Array(11).fill('input_required'), 'complete']);
+  });
+
+  test('wrong headers get 400 and cost nothing, before the budget is spent and after', async () => {
+    const { url } = await setUpBudget();
+    const send = (tool, headers) => stateless(url, toolCall(tool, 'eu'), { headers });
+    const codeOf = async (...args) => (await (await send(...args)).json()).error.code;
+    expect(await codeOf('echo', { 'Mcp-Name': 'other' })).toBe(-32020);
+    expect(await codeOf('route', { 'Mcp-Param-Region': 'us' })).toBe(-32020);
+    const encoded = { 'Mcp-Name': `=?base64?${btoa('echo')}?=` };
+    expect(await textOf(send('echo', encoded))).toBe('eu');
+    expect(await textOf(send('echo', encoded))).toMatch(BLOCKED);
+    expect(await codeOf('echo', { 'Mcp-Name': 'other' })).toBe(-32020);
+  });
+
+  test('a call that must step up is charged only when it runs', async () => {
+    const { url } = await setUpBudget({ verifyToken });
+    const session = await open(url, bearer('ann'));
+    const eras = [
+      (headers) => session.at(url, headers).send(toolCall('admin')),
+      (headers) => stateless(url, toolCall('admin'), { headers }),
+    ];
+    for (const send of eras) {
+      expect((await send(bearer('ann'))).status).toBe(403);
+      expect(await textOf(send(bearer('ann:admin')))).toBe('done');
+    }
+  });
+});

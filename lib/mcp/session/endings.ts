@@ -1,0 +1,69 @@
+import type { Caller } from '../../registry/caller.js';
+import type { Dropped } from '../../registry/core.js';
+import { isPrincipalOwner, principalOwner, reaches } from '../../store/owner.js';
+import type { McpSettings } from '../options.js';
+import type { McpCloseReason } from '../server.js';
+import type { Access } from '../visit.js';
+import type { SessionRecord } from './record.js';
+
+/** What `onSessionEnd` is told. */
+export interface McpSessionEnd {
+  sessionId: string;
+  /** Whose session it was. */
+  caller: Pick<Caller, 'principal' | 'owner' | 'tenant' | 'session'>;
+  reason: McpCloseReason;
+}
+
+type Recorded = Pick<SessionRecord, 'id' | 'owner' | 'fields'>;
+
+/** A paired session is its account's, though its record is still that of whoever opened it. */
+export function callerOf({ owner, fields }: Recorded, access?: Access): McpSessionEnd['caller'] {
+  const { session } = fields;
+  if (access?.kind === 'paired') {
+    const { caller } = access;
+    return { principal: caller.principal, owner: caller.owner, tenant: caller.tenant, session };
+  }
+  const principal = isPrincipalOwner(owner) ? owner.slice(principalOwner('').length) : undefined;
+  return { principal, owner, tenant: fields.tenant, session };
+}
+
+export function isDropped(caller: McpSessionEnd['caller'], { owner, session, tenant }: Dropped) {
+  const inSession = session === undefined || session === caller.session;
+  return caller.owner === owner && inSession && reaches(tenant, caller.tenant);
+}
+
+/** Tells the app of the sessions that are gone for good. */
+export class Endings {
+  /** By session id, so that one that is both held and listed is told of once. */
+  readonly #due = new Map<string, McpSessionEnd>();
+  readonly #telling = new Set<Promise<void>>();
+
+  constructor(private readonly settings: McpSettings) {}
+
+  add(record: Recorded, reason: McpCloseReason, access?: Access): void {
+    if (!this.settings.onSessionEnd || this.#due.has(record.id)) return;
+    this.#due.set(record.id, { sessionId: record.id, caller: callerOf(record, access), reason });
+  }
+
+  /** Tells of those that were added and that match, once `closed` says their servers have closed. */
+  tell(matches: (end: McpSessionEnd) => boolean, closed?: Promise<unknown>): Promise<unknown> {
+    const ends = [...this.#due.values()].filter(matches);
+    return Promise.all([closed, ...ends.map((end) => this.#tell(end, closed))]);
+  }
+
+  /** Waits for the callbacks that are still running. */
+  async told(): Promise<void> {
+    await Promise.all(this.#telling);
+  }
+
+  #tell(end: McpSessionEnd, closed: Promise<unknown> | undefined): Promise<void> {
+    const { core, onSessionEnd } = this.settings;
+    this.#due.delete(end.sessionId);
+    const telling: Promise<void> = Promise.resolve(closed)
+      .then(() => onSessionEnd!(end))
+      .catch((error: unknown) => core.warnings.fault('close_failed', 'onSessionEnd threw', error))
+      .then(() => void this.#telling.delete(telling));
+    this.#telling.add(telling);
+    return telling;
+  }
+}
