@@ -30,7 +30,7 @@ export class RedisCounters implements Counters {
     const names = [ceiling ? INDEXES[0] : topIndex, counterName(owner, session, key)];
     if (ceiling) names.push(topIndex, counterName(owner, undefined, ceiling.key));
     if (session !== undefined) names.push(sessionIndex(owner, session));
-    const reply = await link.run<unknown[] | 0>(link.shardOf(owner), 'charge', names, [
+    const reply = await link.run<Buffer | 0>(link.shardOf(owner), 'charge', names, [
       cost,
       finite(limit),
       wholeTtl(windowMs),
@@ -39,17 +39,18 @@ export class RedisCounters implements Counters {
       this.#maxPerShard,
     ]);
     // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
-    if (!Array.isArray(reply)) {
+    if (typeof reply !== 'object') {
       throw link.unavailable(`it holds ${this.#maxPerShard} counters (maxCounters)`);
     }
+    const figure = (at: number) => reply.readDoubleLE(8 * at);
     return {
-      count: Number(reply[0]),
-      refusals: Number(reply[1]),
-      resetAt: now + Number(reply[2]),
-      ceilingCount: Number(reply[3]),
-      ceilingResetAt: now + Number(reply[4]),
-      overCeiling: Number(reply[5]) === 1,
-      windows: [Number(reply[6]), Number(reply[7])],
+      count: figure(0),
+      refusals: figure(1),
+      resetAt: now + figure(2),
+      ceilingCount: figure(3),
+      ceilingResetAt: now + figure(4),
+      overCeiling: figure(5) === 1,
+      windows: [figure(6), figure(7)],
     };
   }
 

@@ -1,3 +1,4 @@
+import { isUtf8 } from 'node:buffer';
 import type { StoreUnavailableError } from '../contract.js';
 import { Bulk, type Operation, TooLarge } from './bulk.js';
 import type { Argument, Driver } from './client.js';
@@ -87,7 +88,7 @@ export class Link {
     const firstValue = batch.values.length + FIRST_VALUE;
     batch.operations.push([name, batch.keys.length + 1, firstValue, ...parameters]);
     for (const key of keys) batch.keys.push(shard.root + key);
-    for (const value of values) batch.values.push(value);
+    for (const value of values) batch.values.push(asArgument(value));
     batch.bytes += lengthOf(values);
     return new Promise((resolve, reject) => {
       const full = batch.callers.push({ resolve, reject }) === MAX_BATCH_OPERATIONS;
@@ -139,6 +140,12 @@ export class Link {
     if (reason.startsWith(TOO_LARGE)) return new TooLarge(Number(reason.slice(TOO_LARGE.length)));
     return this.servers.failed(shard, reason);
   }
+}
+
+/** Both clients join strings into one write to the socket, and give each Buffer two of its own. */
+function asArgument(value: Argument): Argument {
+  const isShortText = typeof value === 'object' && value.length <= SMALL_BYTES && isUtf8(value);
+  return isShortText ? value.toString() : value;
 }
 
 function lengthOf(values: readonly Argument[]): number {

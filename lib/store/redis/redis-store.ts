@@ -12,7 +12,7 @@ import { RedisLogs } from './logs.js';
 import { RedisRecords } from './records.js';
 
 export interface RedisStoreOptions extends StoreSizes {
-  /** Your own client or cluster, from node-redis or ioredis. You connect it, and you close it. */
+  /** Your own client, cluster or sentinel, from node-redis or ioredis. You connect and close it. */
   client: RedisClient;
   /** Starts each key and channel. Apps that share a Redis need one each. Default: `sessionward:`. */
   prefix?: string;

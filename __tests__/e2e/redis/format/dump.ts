@@ -26,15 +26,29 @@ export async function dump(client) {
 export async function restore(client, { dumpedAt, keys }) {
   await Promise.all(nodesOf(client).map((node) => node.flushall()));
   const age = Date.now() - dumpedAt;
-  const renew = (text) => text.replace(/(?<=^|"expiresAt":)\d{13}\b/, (instant) => +instant + age);
   const put = async ({ key, type, ttlMs, values }) => {
-    const texts = key.includes(':record:') ? values : values.map(renew);
-    const args = texts.map((text) => Buffer.from(text, 'latin1'));
+    const args = values.map((text) => renewed(key, text, age));
     // ZADD takes each score before its member.
     await client[WRITE[type].toLowerCase()](key, ...(type === 'zset' ? args.reverse() : args));
     await client.pexpire(key, ttlMs);
   };
   await Promise.all(keys.map(put));
+}
+
+/** A value's bytes, with each instant of Redis's clock moved on by `age`. */
+function renewed(key, text, age) {
+  const bytes = (latin1) => Buffer.from(latin1, 'latin1');
+  if (/:record:|:content$/.test(key)) return bytes(text);
+  if (/v2:\{\d+\}:counter:/.test(key)) {
+    const counter = bytes(text);
+    counter.writeDoubleLE(counter.readDoubleLE() + age);
+    return counter;
+  }
+  return bytes(
+    text
+      .replaceAll(/(?<=^|"(?:expiresAt|\w+Until|trimAt)":)\d{13}\b/g, (ms) => +ms + age)
+      .replace(/^\d{16}$/, (micros) => +micros + age * 1000),
+  );
 }
 
 export function nodesOf(client) {

@@ -1,17 +1,22 @@
 /**
- * A counter is a string of four numbers: the end of its window, the stamp that opened it, what has
+ * A counter is a string of four doubles: the end of its window, the stamp that opened it, what has
  * been spent, and how many calls it has refused. Only its first charge in a window touches the
  * indexes, which score counters by the ends of their windows.
  */
 export const COUNTERS = `
 local function windowOf(key, windowMs)
-  local resetAt, id, count, refusals = (key and call('GET', key) or ''):match('^(%d+) (%d+) (%d+) (%d+)')
-  if not resetAt or tonumber(resetAt) <= now then return now + windowMs, 0, 0, 0 end
-  return tonumber(resetAt), tonumber(id), tonumber(count), tonumber(refusals)
+  local stored = key and call('GET', key)
+  if stored then
+    local resetAt, id, count, refusals = struct.unpack('<dddd', stored)
+    if resetAt > now then return resetAt, id, count, refusals end
+  end
+  return now + windowMs, 0, 0, 0
 end
 
 local function setWindow(key, resetAt, id, count, refusals)
-  call('SET', key, format('%d %d %d %d', resetAt, id, count, refusals), 'PXAT', whole(resetAt))
+  local packed = struct.pack('<dddd', resetAt, id, count, refusals)
+  if id == stamp then call('SET', key, packed, 'PXAT', whole(resetAt))
+  else call('SETRANGE', key, '0', packed) end
 end
 
 local function enter(index, key, resetAt)
@@ -68,7 +73,8 @@ function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCou
       setWindow(ceiling, ceilingResetAt, ceilingId, total, 0)
     end
   end
-  return { count + cost, refusals, resetAt - now, total, ceilingResetAt - now, overCeiling and 1 or 0, id, ceilingId }
+  return struct.pack('<dddddddd',
+    count + cost, refusals, resetAt - now, total, ceilingResetAt - now, overCeiling and 1 or 0, id, ceilingId)
 end
 
 -- Keys: the counter, and each index that may list it.
@@ -82,7 +88,7 @@ end
 
 function ops.refund(k, _, indexCount, chargedId, amount)
   local resetAt, id, count, refusals = windowOf(KEYS[k], 0)
-  if id ~= tonumber(chargedId) then return end
+  if id ~= chargedId then return end
   if count > amount then setWindow(KEYS[k], resetAt, id, count - amount, refusals)
   else ops.dropCounter(k, nil, indexCount) end
 end

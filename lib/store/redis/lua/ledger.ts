@@ -26,10 +26,10 @@ local function openLedger(k)
 
   local function count(line, sign)
     local owner, turn, weight, bytes = line:match('^([^\\t]*)\\t(%d+)\\t(%d+)\\t(%d+)')
-    local kind = owner:sub(1, 1)
-    sums[kind], sums.bytes = sums[kind] + sign * weight, sums.bytes + sign * bytes
+    local kind, gain = owner:sub(1, 1), sign * weight
+    sums[kind], sums.bytes = sums[kind] + gain, sums.bytes + sign * bytes
     if kind == 'P' then return end
-    gains[owner] = (gains[owner] or 0) + sign * weight
+    gains[owner] = (gains[owner] or 0) + gain
     if sign > 0 then turns[owner] = turn end
   end
 
