@@ -88,6 +88,20 @@ describeRedis('large values', () => {
     expect(pages.every(({ chunks }) => chunks[0].equals(page))).toBe(true);
   });
 
+  test.each([2 ** 16, 2 ** 18])(
+    "another owner's %i bytes do not wait for all of a heavy one's",
+    async (length) => {
+      const records = recordsOf(await redis.store());
+      const finished = [];
+      const write = async (owner, n) => {
+        await records.write(owner, `k${n}`, { set: { body: large.subarray(0, length) }, ttlMs }, 0);
+        finished.push(owner);
+      };
+      await Promise.all([...Array(60).fill('heavy'), 'light'].map(write));
+      expect(finished.indexOf('light')).toBeLessThan(20);
+    },
+  );
+
   test('a message keeps its place in its channel, and holds up no other channel', async () => {
     const [sender, hearer] = [await behindSlowLink('ioredis'), await redis.store()];
     const heard = [];

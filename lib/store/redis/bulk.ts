@@ -1,5 +1,5 @@
 import type { Argument } from './client.js';
-import { newVersion } from './encoding.js';
+import { newVersion, ownerIn } from './encoding.js';
 import { PIECE_BYTES } from './lua/bulk.js';
 
 /** A link of 100 Mbit/s carries this in 40 ms, which is all that a small operation waits behind. */
@@ -33,20 +33,25 @@ export class Bulk {
 
   /** `bytes` is the length of the operation's values, or of its reply. */
   async run<Result>(operation: Operation, bytes: number, send: Send): Promise<Result> {
-    if (bytes > PIECE_BYTES) return this.#transfers.pass(1, () => this.#transfer(operation, send));
+    const owner = ownerIn(operation.keys[0] ?? '');
+    if (bytes > PIECE_BYTES) {
+      return this.#transfers.pass(owner, 1, () => this.#transfer(owner, operation, send));
+    }
     const parameters = [operation.name, ...operation.parameters];
     try {
-      return await this.#pace(bytes, () => send({ ...operation, name: 'roomy', parameters }));
+      return await this.#pace(owner, bytes, () =>
+        send({ ...operation, name: 'roomy', parameters }),
+      );
     } catch (error) {
       if (error instanceof TooLarge) return this.run(operation, error.bytes, send);
       throw error;
     }
   }
 
-  async #transfer<Result>(operation: Operation, send: Send): Promise<Result> {
+  async #transfer<Result>(owner: string, operation: Operation, send: Send): Promise<Result> {
     const keys = [`transfer:${newVersion()}`];
     const step = <Reply>(name: string, parameters: unknown[], values: Buffer[] = []) =>
-      this.#pace(PIECE_BYTES, () => send<Reply>({ name, keys, parameters, values }));
+      this.#pace(owner, PIECE_BYTES, () => send<Reply>({ name, keys, parameters, values }));
 
     const values = operation.values.map((each) =>
       typeof each === 'string' ? Buffer.from(each) : each,
@@ -75,9 +80,9 @@ export class Bulk {
   }
 
   /** Halves what may be under way when a piece is slow, and lets it grow again while none is. */
-  #pace<Result>(bytes: number, send: () => Promise<Result>): Promise<Result> {
+  #pace<Result>(owner: string, bytes: number, send: () => Promise<Result>): Promise<Result> {
     const turnstile = this.#bytes;
-    return turnstile.pass(bytes, () => {
+    return turnstile.pass(owner, bytes, () => {
       const sentAt = performance.now();
       return send().finally(() => {
         const slow = performance.now() - sentAt > this.timeoutMs / 4;
@@ -88,16 +93,17 @@ export class Bulk {
   }
 }
 
-/** Runs jobs in the order of their arrival: as many at once as there is room for, and at least one. */
+/** Runs one job of each owner in rotation: as many at once as there is room for, and at least one. */
 class Turnstile {
   #taken = 0;
-  readonly #waiting = new Set<{ weight: number; start: () => void }>();
+  readonly #waiting = new Map<string, Set<{ weight: number; start: () => void }>>();
 
   constructor(public room: number) {}
 
-  async pass<Result>(weight: number, job: () => Promise<Result>): Promise<Result> {
+  async pass<Result>(owner: string, weight: number, job: () => Promise<Result>): Promise<Result> {
     await new Promise<void>((start) => {
-      this.#waiting.add({ weight, start });
+      const jobs = this.#waiting.get(owner) ?? new Set();
+      this.#waiting.set(owner, jobs.add({ weight, start }));
       this.#admit();
     });
     try {
@@ -109,9 +115,12 @@ class Turnstile {
   }
 
   #admit(): void {
-    for (const next of this.#waiting) {
+    for (const [owner, jobs] of this.#waiting) {
+      const next = jobs.values().next().value!;
       if (this.#taken > 0 && this.#taken + next.weight > this.room) return;
-      this.#waiting.delete(next);
+      jobs.delete(next);
+      this.#waiting.delete(owner);
+      if (jobs.size > 0) this.#waiting.set(owner, jobs);
       this.#taken += next.weight;
       next.start();
     }

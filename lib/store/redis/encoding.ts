@@ -20,6 +20,11 @@ export function nameOf(...parts: (string | undefined)[]): string {
   return JSON.stringify(parts);
 }
 
+/** The first part of the `nameOf` within a name, or nothing if there is none. */
+export function ownerIn(name: string): string {
+  return JSON.parse(/\[("(?:[^"\\]|\\.)*")/s.exec(name)?.[1] ?? '""') as string;
+}
+
 /** Redis takes only whole, positive times to live. */
 export function wholeTtl(ttlMs: number): number {
   return Math.min(Math.max(Math.ceil(ttlMs), 1), MAX_TTL_MS);

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { nameOf, parseOrigin } from './encoding.js';
+import { nameOf, ownerIn, parseOrigin } from './encoding.js';
 import { Ledger, SETTLE_MS } from './ledger.js';
 import { inGroups, type Link } from './link.js';
 import type { Shard } from './shards.js';
@@ -170,10 +170,6 @@ function itemsAmong(names: string[]): Item[] {
     const [, share, id] = ITEM_NAME.exec(name) ?? [];
     return share && id ? [{ share, id }] : [];
   });
-}
-
-function ownerIn(id: string): string {
-  return (JSON.parse(id) as [string])[0];
 }
 
 function tagOf(key: string): string {

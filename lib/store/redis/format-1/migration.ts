@@ -10,6 +10,7 @@ import type {
   Store,
   Upgrade,
 } from '../../contract.js';
+import { nameOf } from '../encoding.js';
 import type { FormerKeys, FormerRecord } from './keys.js';
 import { formerGuardId, formerOwnerOf, formerWriteKey, MCP_SHARE } from './names.js';
 
@@ -31,6 +32,8 @@ export class Migration implements Upgrade {
     maxSize: MAX_RENAMED,
     sizeCalculation: () => 1,
   });
+  /** Retries that come together share one copying of an answer, which may be large. */
+  readonly #adoptingWrites = new Map<string, Promise<boolean>>();
   readonly #followed = new Set<string>();
   readonly #formerGuards = new Map<string, string>();
   /** So that a charge waits for a count that another has taken, and has yet to store. */
@@ -72,13 +75,18 @@ export class Migration implements Upgrade {
       this.#find(to.owner, (owner) =>
         this.keys.record('idempotency', owner, formerWriteKey(owner, session, target, key)),
       );
-    return this.#succeeds(async () => {
+    const id = nameOf(to.key, ...this.#ownersOf(to.owner));
+    const underWay = this.#adoptingWrites.get(id);
+    if (underWay) return underWay;
+    const adopting = this.#succeeds(async () => {
       const former = await find();
       if (!former) return;
       await copyWrite(former, to, session);
       if (former.fields.state === 'running')
         void this.#follow(String(former.fields.token), find, to, session);
-    });
+    }).finally(() => this.#adoptingWrites.delete(id));
+    this.#adoptingWrites.set(id, adopting);
+    return adopting;
   }
 
   adoptMcpSession({ id, mount }: McpSessionName, to: RecordName): Promise<boolean> {
