@@ -12,7 +12,9 @@ const turns = turnGuard({ session: (req) => req.params.id ?? req.body?.id });
 app.post('/api/chat', express.json({ limit: '4mb' }), turns, async (req, response) => {
   const messages = await ai.convertToModelMessages(req.body.messages);
   const { stream } = ai.streamText({ model, messages, abortSignal: req.turn.signal });
-  await ai.pipeUIMessageStreamToResponse({ response, stream: ai.toUIMessageStream({ stream }) });
+  // With an id from the server, a resumed answer replaces the part that the client has.
+  const answer = ai.toUIMessageStream({ stream, generateMessageId: ai.generateId });
+  await ai.pipeUIMessageStreamToResponse({ response, stream: answer });
 });
 app.get('/api/chat/:id/stream', turns.resume);
 app.post('/api/chat/:id/stop', turns.stop);

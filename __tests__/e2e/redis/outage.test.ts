@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, jest, test } from '@jest/globals';
 import { describeRedis, until } from '../../support/redis.js';
 import { connectMcp } from './mcp-client.js';
@@ -10,6 +11,24 @@ const EDIT = { tool: 'Edit', input: { file_path: '/a' } };
 describeRedis('two processes, with Redis', () => {
   const fleet = useFleet();
   const onEach = (send) => Promise.all([fleet.one, fleet.two].map(send));
+
+  test('writes that are answered in an outage longer than their lease do not run again', async () => {
+    const keys = Array.from({ length: 10 }, (_, n) => `key-${n}`);
+    const firsts = keys.map((key) => fleet.one.prompt(key, { hold: true }));
+    await until(() => fleet.reported('ran').length === keys.length);
+    fleet.two.release();
+    fleet.redis.server.freeze();
+    fleet.one.release();
+    await Promise.all([...firsts, sleep(8300)]);
+    // The other instance is the first to reach Redis again.
+    fleet.one.pause();
+    fleet.redis.server.thaw();
+    await until(async () => (await fleet.two.post('/health')).ok);
+    const retries = keys.map((key) => fleet.two.prompt(key, { hold: true }));
+    await until(async () => /doubted|"two/.test((await fleet.storedRecords()).join()));
+    fleet.one.resume();
+    for (const retry of retries) expect((await retry).body).toEqual({ ranOn: 'one' });
+  });
 
   describe.each([
     ['down, then restarted', 'stop', 'start'],
@@ -32,7 +51,8 @@ describeRedis('two processes, with Redis', () => {
         expect(refusal).toMatchObject({ status: 503, headers: { 'retry-after': '1' } });
       }
       expect(fleet.reported('ran', 'key')).toEqual([]);
-      expect(await fleet.storedRecords()).toHaveLength(1);
+      const keys = (await fleet.storedRecords()).filter((each) => each.includes('idempotency:'));
+      expect(keys).toHaveLength(1);
 
       expect((await fleet.prompt('key')).status).toBe(201);
       expect((await fleet.prompt('earlier')).text).toBe(earlier.text);
