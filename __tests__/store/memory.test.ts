@@ -91,15 +91,18 @@ describe('records', () => {
 
   test.each([
     [2, 2],
-    [10_000, 19],
+    [undefined, 11],
     [20_000, 39],
-  ])('room for %d harness sessions holds %d of a megabyte', async (maxHarnessSessions, held) => {
-    const limits = { maxEntries: 50_000, maxBytes: 50_000 * 2048 };
-    const { write, keysOf } = share(limits, memoryStore({ maxHarnessSessions }), 'harness');
-    const set = { text: 'x'.repeat(2 ** 20) };
-    await times(50, (n) => write(ALICE, `k${n}`, { set }));
-    expect(await keysOf(ALICE)).toHaveLength(held);
-  });
+  ])(
+    'maxHarnessSessions of %s holds %d sessions of a megabyte',
+    async (maxHarnessSessions, held) => {
+      const limits = { maxEntries: 50_000, maxBytes: 50_000 * 2048 };
+      const { write, keysOf } = share(limits, memoryStore({ maxHarnessSessions }), 'harness');
+      const set = { text: 'x'.repeat(2 ** 20) };
+      await times(50, (n) => write(ALICE, `k${n}`, { set }));
+      expect(await keysOf(ALICE)).toHaveLength(held);
+    },
+  );
 
   test("the store's options override a part's own size", async () => {
     const store = memoryStore({ maxHarnessSessions: 2, maxIdempotencyBytes: 1000 });
@@ -167,6 +170,18 @@ describe('a store full of finished answers', () => {
     const running = begin(ALICE, 'k', 200_000);
     await fill('after');
     expect(running.broken).toBe(false);
+  });
+
+  test('spares a shared stream for as long as it has a viewer', async () => {
+    const { logs, fill } = full();
+    const stream = logs.at('stream:news', '', () => 0);
+    stream.open({ ...terms, kind: 'shared' }).append('x'.repeat(200_000));
+    const leave = stream.watch(() => {});
+    await fill('watched');
+    expect(await stream.read(Infinity)).toMatchObject({ first: 0, last: 1 });
+    leave();
+    await fill('unwatched');
+    expect(await stream.read(Infinity)).toBeUndefined();
   });
 
   test('keeps most of its room from one owner that never finishes, and half from many', async () => {

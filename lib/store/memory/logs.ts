@@ -189,22 +189,27 @@ export class MemoryLogs implements Logs {
   }
 
   /** Makes it its owner's newest, at its present size. Other logs may be evicted for it. */
-  #weigh(log: StoredLog): void {
+  #weigh(log: StoredLog, expiresAt?: number): void {
     const { owner, terms, state, content, entry } = log;
     const now = log.now();
-    const expires = state !== 'open' || terms.kind === 'shared';
+    expiresAt ??= state !== 'open' || terms.kind === 'shared' ? now + terms.ttlMs : Infinity;
     const weight = BYTES_PER_LOG + content.size;
-    const pinned = state === 'open' && terms.kind === 'bytes' && this.#mayPin(log, weight);
+    const pinned = this.#inUse(log) && this.#mayPin(log, weight);
     this.#trimmed.delete(log);
-    log.entry = new BudgetEntry(log, weight, pinned, expires ? now + terms.ttlMs : Infinity);
+    log.entry = new BudgetEntry(log, weight, pinned, expiresAt);
     if (entry) this.#budget.replace(entry, log.entry, now);
     else this.#budget.add(owner, log.entry, now);
   }
 
+  /** Whether eviction would cut somebody off. An open log of events is only trimmed. */
+  #inUse({ id, state, terms: { kind } }: StoredLog): boolean {
+    return state === 'open' && (kind === 'bytes' || (kind === 'shared' && this.#watchers.has(id)));
+  }
+
   /**
-   * A store that is full of finished answers is the usual state, and there any long answer makes
-   * its owner the heaviest. So answers that are still being written are spared, while they take
-   * at most a third of the budget for one owner and half of it for all.
+   * A store that is full of finished answers is the usual state, and there any long stream makes
+   * its owner the heaviest. So logs that are in use are spared, while they take at most a third
+   * of the budget for one owner and half of it for all.
    */
   #mayPin({ owner, entry }: StoredLog, weight: number): boolean {
     const growth = weight - (entry?.pinned ? entry.weight : 0);
@@ -235,9 +240,17 @@ export class MemoryLogs implements Logs {
   #watch(id: string, wake: () => void): () => void {
     const watchers = this.#watchers.get(id) ?? new Set();
     this.#watchers.set(id, watchers.add(wake));
+    if (watchers.size === 1) this.#reviewUse(id);
     return () => {
-      if (watchers.delete(wake) && watchers.size === 0) this.#watchers.delete(id);
+      if (!watchers.delete(wake) || watchers.size > 0) return;
+      this.#watchers.delete(id);
+      this.#reviewUse(id);
     };
+  }
+
+  #reviewUse(id: string): void {
+    const log = this.#logs.get(id);
+    if (log?.entry && log.terms.kind === 'shared') this.#weigh(log, log.entry.expiresAt);
   }
 
   #wake(id: string): void {
