@@ -207,6 +207,19 @@ test.each([
   },
 );
 
+test('a caller that was reset is not blocked again by an outage', async () => {
+  const { store, link } = remoteStore();
+  const { record, reset } = floodGuard({
+    registry: testRegistry({ store }).registry,
+    blockAfter: 1,
+  });
+  await record(ann);
+  expect((await record(ann)).blocked).toBe(true);
+  await reset(ann);
+  link.down = true;
+  expect((await record(ann)).blocked).toBe(false);
+});
+
 test.each([
   [{ windowMs: 1000, resets: 'day' }, /"windowMs" or "resets", not both/],
   [{ per: 'principal', principalLimit: 5 }, /Drop "principalLimit"/],

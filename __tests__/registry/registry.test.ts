@@ -2,8 +2,8 @@ import { expect, test } from '@jest/globals';
 import express from 'express';
 import pinoHttp from 'pino-http';
 import request from 'supertest';
-import { createRegistry, floodGuard } from 'sessionward';
-import { testRegistry } from '../support/registry.js';
+import { createRegistry, floodGuard, harnessGuard, idempotencyKey } from 'sessionward';
+import { testLogin, testRegistry } from '../support/registry.js';
 
 test('a listener that throws or rejects breaks neither the call nor other listeners', async () => {
   const { registry, warnings } = testRegistry();
@@ -90,4 +90,29 @@ test('close is safe to call twice', async () => {
 
 test('a store that is not one is refused at start-up', () => {
   expect(() => createRegistry({ store: new Map() })).toThrow(/option "store".*memoryStore\(\)/);
+});
+
+test('while it closes, hooks are answered, and marks and settlements count', async () => {
+  const { registry } = testRegistry();
+  const ann = { principal: 'ann', session: 's' };
+  const flood = floodGuard({ registry, cost: 10 });
+  const hooks = harnessGuard({ registry, gates: [{ name: 'plan', blocks: [{ kind: 'write' }] }] });
+  const app = express().use(testLogin, hooks);
+  const edit = () =>
+    request(app)
+      .post('/check')
+      .set({ 'X-Test-Login': 'ann', Connection: 'keep-alive' })
+      .send({ session_id: 's', tool: 'Edit' })
+      .expect(200);
+  const { settle } = await flood.record(ann);
+
+  let closing;
+  await idempotencyKey({ registry }).run(ann, 'k', {}, async () => {
+    closing = registry.close();
+    await Promise.all([registry.mark(ann, 'plan'), settle(3)]);
+    expect((await edit().expect('Connection', 'keep-alive')).body.allow).toBe(true);
+  });
+  await closing;
+  expect((await flood.peek(ann)).used).toBe(3);
+  await edit().expect('Connection', 'close');
 });

@@ -1,3 +1,5 @@
+import { once } from 'node:events';
+import { Agent, createServer, get } from 'node:http';
 import { expect, test } from '@jest/globals';
 import express from 'express';
 import { eventStream } from 'sessionward';
@@ -47,6 +49,32 @@ test('it expires after an idle day, and a viewer that comes back is told of the 
   clock.advance(1);
   stream.send('line', 3);
   expect(dataOf(await (await watch('a', id)).take(2))).toEqual([{ missed: null }, 3]);
+});
+
+test('what was sent before the registry closes still reaches a viewer', async () => {
+  const { streamOf, watch, registry } = await setUp();
+  const viewer = await watch('a');
+  streamOf('a').end('goodbye');
+  await registry.close();
+  expect(dataOf(await viewer.take())).toEqual(['goodbye']);
+});
+
+test("a viewer's connection does not keep a closed server open", async () => {
+  const { registry } = testRegistry();
+  const app = express().get('/', eventStream({ registry, id: 'a' }).serve);
+  const server = createServer({ keepAliveTimeout: 600_000 }, app).listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  const agent = new Agent({ keepAlive: true });
+  const [response] = await once(
+    get({ host: '127.0.0.1', port: server.address().port, agent }),
+    'response',
+  );
+  await Promise.all([
+    once(server.close(), 'close'),
+    registry.close(),
+    once(response.resume(), 'end'),
+  ]);
+  expect(response.complete).toBe(true);
 });
 
 test('closing the registry lets viewers go with no end event, to resume elsewhere', async () => {

@@ -2,7 +2,7 @@ import { type Request, type RequestHandler, type Response, Router } from 'expres
 import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { jsonBodyReader, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
-import { sendJson, sendProblem } from '../http/respond.js';
+import { closeConnectionAfter, sendJson, sendProblem } from '../http/respond.js';
 import { Refusal } from '../refusal.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
@@ -57,6 +57,8 @@ export function harnessGuard(options?: HarnessGuardOptions): HarnessGuard {
   function handlerOf(route?: Route): RequestHandler {
     async function serve(req: Request, res: Response): Promise<void> {
       if (flood) await flood.takeOver(req);
+      // The next hook then reaches an instance whose store is still open.
+      if (settings.core.closed) closeConnectionAfter(res);
       const posted = req.method === 'POST';
       if (!allowsOrigin(req, route && !posted ? pageBehind(req) : undefined)) {
         return send(res, FOREIGN_ORIGIN);

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { allowedOriginsOption } from '../http/origin.js';
+import { type AllowedOrigins, allowedOriginsOption } from '../http/origin.js';
 import { callback, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
@@ -57,7 +57,7 @@ export interface HarnessGuardOptions {
   /** Reports each denial, but lets the call through. Default: false. */
   dryRun?: boolean;
   /** The origins whose pages may call these routes. Default: loopback origins. */
-  allowedOrigins?: string[];
+  allowedOrigins?: AllowedOrigins;
 }
 
 const schema = z.strictObject({

@@ -1,4 +1,5 @@
 import { type ServerResponse, STATUS_CODES } from 'node:http';
+import { Socket } from 'node:net';
 import type { Refusal } from '../refusal.js';
 
 /** Answers with an RFC 9457 body. Stripe's SDK takes one with no `error` member for success. */
@@ -26,6 +27,15 @@ export function sendJson(
   res.statusCode = status;
   res.setHeader('Content-Type', contentType);
   res.end(json);
+}
+
+/** `server.close()` ends only the connections that are idle at that moment, and waits for the rest. */
+export function closeConnectionAfter(res: ServerResponse): void {
+  const { socket, httpVersionMajor } = res.req;
+  if (httpVersionMajor !== 1 || !(socket instanceof Socket)) return;
+  res.shouldKeepAlive = false;
+  // Its head may have promised to keep the connection already.
+  res.once('finish', () => socket.destroySoon());
 }
 
 /** Rounded up, so that a client that waits this long is never early. */

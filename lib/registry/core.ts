@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import type { Awaitable } from '../awaitable.js';
+import { type Awaitable, within } from '../awaitable.js';
 import type { Store, Subscription, Usage } from '../store/contract.js';
 import { AnnouncedCalls } from './announced-calls.js';
 import { Callers, type Identify } from './caller.js';
@@ -8,6 +8,8 @@ import { Decisions } from './decisions.js';
 import { Warnings } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
+/** How long the parts get to stop what is left, once the drain is over. */
+const LAST_WAIT_MS = 4000;
 const ENDED_CHANNEL = 'session-ended';
 const OUTAGE_EVENTS = {
   lost: { action: 'lose', code: 'store_lost' },
@@ -67,6 +69,8 @@ export class Core {
   readonly warnings = new Warnings();
   /** The registry is closing or closed, and takes no new work. */
   draining = false;
+  /** The drain is over. */
+  closed = false;
   readonly callers: Callers;
   readonly counters: FallbackCounters;
   readonly decisions: Decisions;
@@ -145,20 +149,28 @@ export class Core {
 
   async close(timeoutMs: number): Promise<void> {
     this.draining = true;
-    let timer: NodeJS.Timeout | undefined;
-    const timeUp = new Promise((resolve) => (timer = setTimeout(resolve, timeoutMs, 'time up')));
-    try {
-      const drained = Promise.allSettled([...this.#parts].map(async (part) => part.drain?.()));
-      if ((await Promise.race([drained, timeUp])) === 'time up') {
-        const message = `Work was still running ${timeoutMs} ms after close(), and is being stopped.`;
-        this.warnings.warn('close_timed_out', message);
-      }
-      clearTimeout(timer);
-      await this.eachPart((part) => part.close?.());
-    } finally {
-      this.#ended?.cancel();
-      await this.store.close();
+    if (!(await this.#windDown('drain', timeoutMs))) {
+      const message = `Work was still running ${timeoutMs} ms after close(), and is being stopped.`;
+      this.warnings.warn('close_timed_out', message);
     }
+    this.closed = true;
+    if (!(await this.#windDown('close', LAST_WAIT_MS))) {
+      this.warnings.warn('close_timed_out', "A part, or an MCP server's onClose, did not finish.");
+    }
+    this.#ended?.cancel();
+    await this.store.close();
+  }
+
+  /** Resolves to whether every part has taken the step in time. One that fails holds up no other. */
+  async #windDown(step: 'drain' | 'close', timeoutMs: number): Promise<boolean> {
+    const done = this.eachPart(async (part) => {
+      try {
+        await part[step]?.();
+      } catch (error) {
+        this.warnings.fault('close_failed', 'Closing the registry failed in part', error);
+      }
+    });
+    return within(timeoutMs, done);
   }
 
   #tellParts({ owner, session, tenant }: Dropped): Promise<void> {

@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache';
 import type { Charge, CounterName, Counters, Tally, Usage } from '../store/contract.js';
 import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.js';
+import { isPrincipalOwner } from '../store/owner.js';
 
 const MAX_REMEMBERED_REFUSALS = 10_000;
 
@@ -37,11 +38,13 @@ export class FallbackCounters implements Counters {
   }
 
   async dropSession(owner: string | undefined, session: string): Promise<void> {
+    this.#forgetRefusals(owner, (counter) => counter.session === session);
     await this.#local.dropSession(owner, session);
     await this.store.counters.dropSession(owner, session);
   }
 
   async drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
+    this.#forgetRefusals(owner, matches);
     await this.#local.drop(owner, matches);
     await this.store.counters.drop(owner, matches);
   }
@@ -67,6 +70,14 @@ export class FallbackCounters implements Counters {
       if (refused) this.#refused.set(idOf(charge, level), levels[at]);
       // A charge with no limit is a look or a settlement, and says nothing of being blocked.
       else if (charge.limit < Infinity) this.#refused.delete(idOf(charge, level));
+    }
+  }
+
+  #forgetRefusals(owner: string | undefined, matches: (counter: CounterName) => boolean): void {
+    for (const id of Array.from(this.#refused?.keys() ?? [])) {
+      const [found, session, key] = JSON.parse(id) as [string, string | null, string];
+      const own = owner === undefined ? !isPrincipalOwner(found) : found === owner;
+      if (own && matches({ session: session ?? undefined, key })) this.#refused!.delete(id);
     }
   }
 

@@ -1,6 +1,6 @@
 import type { Request, Response } from 'express';
 import { z } from 'zod';
-import { sendProblem } from '../http/respond.js';
+import { closeConnectionAfter, sendProblem } from '../http/respond.js';
 import { optionError, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../refusal.js';
 import type { Core } from '../registry/core.js';
@@ -66,8 +66,9 @@ export function eventStream(options?: EventStreamOptions): EventStream {
   if (options?.registry && id === undefined) {
     throw optionError('eventStream', '"registry" needs "id", which names the stream in it');
   }
-  const { log, viewers } = id === undefined ? privateStream() : sharedStream(core, id);
+  const { log, viewers } = id === undefined ? privateStream(core) : sharedStream(core, id);
   const writer = log.open({ kind: 'shared', maxBytes, ttlMs: IDLE_TTL_MS });
+  const leaving = () => id !== undefined && viewers.leaving;
   const append = (event: string, data: unknown) =>
     writer.append(eventOf(event, JSON.stringify(data) ?? 'null'));
 
@@ -76,7 +77,7 @@ export function eventStream(options?: EventStreamOptions): EventStream {
     await writer.flush();
     const page = await log.read(Infinity);
     if (!page) return storeUnavailable();
-    if (id !== undefined && core.draining) return SHUTTING_DOWN;
+    if (leaving()) return SHUTTING_DOWN;
     const seen = lastSeen(req, page);
     // 204 is what tells an EventSource to stop reconnecting.
     if (page.state === 'ended' && seen === page.last) return void res.status(204).end();
@@ -92,6 +93,7 @@ export function eventStream(options?: EventStreamOptions): EventStream {
       const pump = new Pump(log, res, { after, encode, keepAlive: KEEP_ALIVE, keepAliveMs });
       await viewers.hold(id, pump);
     }
+    if (leaving()) closeConnectionAfter(res);
     res.end();
     return undefined;
   }
@@ -106,7 +108,12 @@ export function eventStream(options?: EventStreamOptions): EventStream {
     serve(req, res) {
       void serve(req, res)
         .catch(storeUnavailable)
-        .then((refusal) => refusal && turnAway(req, res, refusal));
+        .then((refusal) => {
+          if (!refusal) return;
+          // A browser would come back on this connection for ever, and reach no other instance.
+          if (leaving()) closeConnectionAfter(res);
+          turnAway(req, res, refusal);
+        });
     },
     end(data) {
       append('end', data);
@@ -120,8 +127,8 @@ export function eventStream(options?: EventStreamOptions): EventStream {
 }
 
 /** Its clock stands still, so it lasts as long as the object does. */
-function privateStream(): { log: Log; viewers: Viewers } {
-  return { log: new MemoryLogs(Infinity).at('', '', () => 0), viewers: new Viewers() };
+function privateStream(core: Core): { log: Log; viewers: Viewers } {
+  return { log: new MemoryLogs(Infinity).at('', '', () => 0), viewers: new Viewers(core) };
 }
 
 /** Each stream is its own owner, so a busy one cannot push out a quiet one. */

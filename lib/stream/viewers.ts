@@ -1,9 +1,14 @@
-import type { Part } from '../registry/core.js';
+import { within } from '../awaitable.js';
+import type { Core, Part } from '../registry/core.js';
 import type { Pump } from './pump.js';
+
+const LAST_EVENTS_MS = 1000;
 
 /** The viewers that this process serves, by the id of their stream. */
 export class Viewers implements Part {
   readonly #pumps = new Map<string | undefined, Set<Pump>>();
+
+  constructor(private readonly core: Core) {}
 
   count(id: string | undefined): number {
     return this.#pumps.get(id)?.size ?? 0;
@@ -17,8 +22,19 @@ export class Viewers implements Part {
     if (pumps.delete(pump) && pumps.size === 0) this.#pumps.delete(id);
   }
 
-  /** Each viewer resumes on another instance. */
-  drain(): void {
-    for (const pumps of this.#pumps.values()) for (const pump of pumps) pump.stop();
+  /** With no other instance to resume on, viewers may stay and watch the running work finish. */
+  get leaving(): boolean {
+    return this.core.store.shared ? this.core.draining : this.core.closed;
+  }
+
+  async drain(): Promise<void> {
+    if (this.leaving) await this.close();
+  }
+
+  /** Lets each viewer go once it has had what was sent. */
+  async close(): Promise<void> {
+    const pumps = [...this.#pumps.values()].flatMap((each) => [...each]);
+    await within(LAST_EVENTS_MS, Promise.all(pumps.map((pump) => pump.caughtUp())));
+    for (const pump of pumps) pump.stop();
   }
 }
