@@ -22,8 +22,8 @@ export function agentRoutes(registry: Registry, sessions: Sessions) {
     rules: [
       async ({ tool, caller, input, signal }) => {
         if (tool !== 'Bash') return undefined;
-        const { approvals } = sessions.get(caller.session!);
-        const outcome = await approvals.ask(String(input.command), signal);
+        const approvals = sessions.find(caller.session!)?.approvals;
+        const outcome = (await approvals?.ask(String(input.command), signal)) ?? 'withdrawn';
         if (outcome === 'approved') return undefined;
         return {
           deny: `A person must approve each command, and this request ended as "${outcome}".`,

@@ -1,10 +1,11 @@
 import { randomUUID } from 'node:crypto';
-import type { EventStream } from 'sessionward';
 import { Refusal } from './refusal.js';
 import { settings } from './settings.js';
 
 const MAX_PENDING = 16;
 const MAX_COMMAND_LENGTH = 16_000;
+
+export const NOT_WAITING = new Refusal(404, 'approval_not_found', 'That request is not waiting.');
 
 type Outcome = 'approved' | 'denied' | 'expired' | 'withdrawn';
 
@@ -18,7 +19,7 @@ interface Approval {
 export class Approvals {
   readonly #pending = new Map<string, { approval: Approval; settle(outcome: Outcome): void }>();
 
-  constructor(private readonly events: EventStream) {}
+  constructor(private readonly announce: (event: string, data: object) => void) {}
 
   ask(command: string, signal: AbortSignal): Promise<Outcome | 'too long' | 'too many'> {
     // Never shortened: the person must see all that they approve.
@@ -30,19 +31,19 @@ export class Approvals {
       const settle = (outcome: Outcome) => {
         if (!this.#pending.delete(approval.id)) return;
         clearTimeout(timer);
-        this.events.send('settled', { id: approval.id, outcome });
+        this.announce('settled', { id: approval.id, outcome });
         resolve(outcome);
       };
       const timer = setTimeout(settle, settings.APPROVAL_MS, 'expired');
       signal.addEventListener('abort', () => settle('withdrawn'));
       this.#pending.set(approval.id, { approval, settle });
-      this.events.send('approval', approval);
+      this.announce('approval', approval);
     });
   }
 
   answer(id: string, approve: boolean): void {
     const pending = this.#pending.get(id);
-    if (!pending) throw new Refusal(404, 'approval_not_found', 'That request is not waiting.');
+    if (!pending) throw NOT_WAITING;
     pending.settle(approve ? 'approved' : 'denied');
   }
 

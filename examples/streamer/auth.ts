@@ -1,5 +1,6 @@
-import { hash, randomBytes, timingSafeEqual } from 'node:crypto';
+import { createHmac, hash, randomBytes, timingSafeEqual } from 'node:crypto';
 import type { Request, RequestHandler } from 'express';
+import { rateLimit } from 'express-rate-limit';
 import { Refusal } from './refusal.js';
 import type { Sessions } from './sessions.js';
 
@@ -18,11 +19,28 @@ export function requireOrigin(origins: string[]): RequestHandler {
   };
 }
 
+/** Only wrong tokens count. */
+export const limitLogIns = rateLimit({
+  windowMs: 60_000,
+  limit: 10,
+  skipSuccessfulRequests: true,
+  standardHeaders: 'draft-8',
+  legacyHeaders: false,
+  handler: (_req, _res, next) =>
+    next(new Refusal(429, 'too_many_logins', 'Too many wrong tokens. Try again in a minute.')),
+});
+
 export function createAuth(token: string, sessions: Sessions) {
-  const cookie = newToken();
+  // Every instance with this token derives the same cookie. Browsers share cookies between ports,
+  // so streamers with different tokens need different names.
+  const derive = (use: string) => createHmac('sha256', token).update(use).digest('base64url');
+  const cookie = derive('cookie');
+  const cookieName = `streamer-${derive('cookie name').slice(0, 4)}`;
+  const cookiePattern = new RegExp(`(?:^|; *)${cookieName}=([\\w-]+)`);
 
   function isOperator(req: Request): boolean {
-    return matches(bearerOf(req), token) || matches(cookieOf(req), cookie);
+    const given = cookiePattern.exec(req.headers.cookie ?? '')?.[1];
+    return matches(bearerOf(req), token) || matches(given, cookie);
   }
 
   const requireOperator: RequestHandler = (req, res, next) => {
@@ -34,7 +52,7 @@ export function createAuth(token: string, sessions: Sessions) {
   /** Lets in one session's child, or the operator acting as that child. */
   const requireAgent: RequestHandler<{ sessionId: string }> = (req, res, next) => {
     const session = sessions.find(req.params.sessionId);
-    if (!session || session.state === 'ended') throw notThisAgent();
+    if (!session || session.summary.state === 'ended') throw notThisAgent();
     if (!matches(bearerOf(req), session.token) && !isOperator(req)) throw notThisAgent();
     res.locals.principal = session.principal;
     next();
@@ -42,7 +60,7 @@ export function createAuth(token: string, sessions: Sessions) {
 
   const signIn: RequestHandler = (req, res) => {
     const secure = req.headers.origin?.startsWith('https:');
-    res.cookie(cookieName(req), cookie, { httpOnly: true, sameSite: 'strict', secure });
+    res.cookie(cookieName, cookie, { httpOnly: true, sameSite: 'strict', secure });
     res.status(204).end();
   };
 
@@ -55,15 +73,6 @@ function notThisAgent(): Refusal {
 
 function bearerOf(req: Request): string | undefined {
   return /^Bearer +(\S+)$/i.exec(req.headers.authorization ?? '')?.[1];
-}
-
-/** Browsers share cookies between ports, so two streamers on one host need two names. */
-function cookieName(req: Request): string {
-  return `streamer-${req.socket.localPort}`;
-}
-
-function cookieOf(req: Request): string | undefined {
-  return new RegExp(`(?:^|; *)${cookieName(req)}=([\\w-]+)`).exec(req.headers.cookie ?? '')?.[1];
 }
 
 function matches(given: string | undefined, secret: string): boolean {

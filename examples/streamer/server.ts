@@ -9,8 +9,11 @@ import { createRegistry, memoryStore } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
 import { createApp } from './app.js';
 import { newToken } from './auth.js';
+import { Directory, memoryHash } from './directory.js';
 import { Sessions } from './sessions.js';
 import { settings } from './settings.js';
+
+const REDIS_TIMEOUT_MS = 2000;
 
 // The log goes to stderr, apart from the token that is printed below.
 const logger = pino({ level: settings.LOG_LEVEL }, process.stderr);
@@ -21,30 +24,43 @@ async function main(): Promise<void> {
   await mkdir(workspace, { recursive: true });
 
   const redis = settings.REDIS_URL ? await connectRedis(settings.REDIS_URL) : undefined;
-  const registry = createRegistry({
-    store: redis ? redisStore({ client: redis }) : memoryStore(),
-    identify: (req) => ({ principal: req.res?.locals.principal }),
-  });
+  const newRegistry = (name: string) =>
+    createRegistry({
+      store: redis
+        ? redisStore({ client: redis, prefix: `streamer:${name}:`, timeoutMs: REDIS_TIMEOUT_MS })
+        : memoryStore(),
+      // There is one tenant, under whichever host name a request arrives.
+      identify: (req) => ({ principal: req.res?.locals.principal, tenant: 'all' }),
+    });
+  const registries = { operator: newRegistry('operator'), agents: newRegistry('agents') };
 
   const server = createServer().listen(settings.PORT, '127.0.0.1');
   await once(server, 'listening');
   const { port } = server.address() as AddressInfo;
   const url = `http://127.0.0.1:${port}`;
 
-  const sessions = new Sessions({ registry, logger, url, workspace });
+  const hash = redis?.withCommandOptions({ timeout: REDIS_TIMEOUT_MS }) ?? memoryHash();
+  const directory = new Directory(hash, url);
+  const sessions = new Sessions({ registries, directory, logger, workspace });
   const origins = settings.ORIGIN ? [settings.ORIGIN] : [url, `http://localhost:${port}`];
-  server.on('request', createApp({ registry, logger, sessions, token, origins }));
+  server.on('request', createApp({ registries, directory, logger, sessions, token, origins }));
 
   async function stop(): Promise<void> {
-    server.close();
+    sessions.closing = true;
+    // The server goes on listening meanwhile, since a running turn calls its hooks and tools.
+    await registries.operator.close({ timeoutMs: settings.DRAIN_MS });
     await sessions.close();
-    await registry.close();
-    server.closeAllConnections();
+    await registries.agents.close({ timeoutMs: 1000 });
+    server.close().closeAllConnections();
     redis?.destroy();
   }
   let stopping: Promise<void> | undefined;
   for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) {
-    process.on(signal, () => void (stopping ??= stop()));
+    process.on(signal, () => {
+      // A deploy lets running turns finish. A person at the terminal does not want to wait.
+      if (signal !== 'SIGTERM') void sessions.close();
+      stopping ??= stop();
+    });
   }
 
   console.log(`

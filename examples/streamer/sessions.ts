@@ -1,82 +1,104 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import type { Registry } from 'sessionward';
-import { OPERATOR } from './auth.js';
+import { eventStream, type Registry, turnGuard } from 'sessionward';
+import { type Directory, RENEW_MS } from './directory.js';
 import { Refusal } from './refusal.js';
 import { Session } from './session.js';
 import { settings } from './settings.js';
 
-/** Ended sessions stay listed, so that a crash can still be read after a reload. */
-const MAX_ENDED = 20;
+/** At shutdown the operator's registry drains first, while running turns still need the other. */
+export interface Registries {
+  operator: Registry;
+  agents: Registry;
+}
 
 interface SessionsOptions {
-  registry: Registry;
+  registries: Registries;
+  directory: Directory;
   logger: Logger;
-  url: string;
   workspace: string;
 }
 
-/** This instance's sessions, oldest first. */
+/** The sessions whose agents are children of this instance. */
 export class Sessions {
-  readonly #sessions = new Map<string, Session>();
+  readonly turns;
   /** Each session whose child may still run, with the promise of its clean-up. */
-  readonly #live = new Map<Session, Promise<void>>();
-  #closing = false;
+  readonly #live = new Map<string, { session: Session; cleanedUp: Promise<void> }>();
+  closing = false;
 
   constructor(private readonly options: SessionsOptions) {
-    options.registry.on('decision', (decision) => {
-      if (decision.session) this.find(decision.session)?.events.send('decision', decision);
-    });
+    const { operator, agents } = options.registries;
+    this.turns = turnGuard({ registry: operator });
+    for (const registry of [operator, agents]) {
+      registry.on('decision', (decision) => {
+        if (decision.session) this.find(decision.session)?.events.send('decision', decision);
+      });
+    }
+    setInterval(() => this.#live.forEach(({ session }) => this.#save(session)), RENEW_MS).unref();
   }
 
-  create(): Session {
-    if (this.#closing) throw new Refusal(503, 'shutting_down', 'The server is shutting down.');
-    if (this.#live.size >= settings.MAX_SESSIONS) {
-      const detail = `${this.#live.size} agents are running (MAX_SESSIONS). Delete a session.`;
+  /** Any instance can serve any session's events. */
+  readonly eventsOf = (id: string) =>
+    eventStream({ registry: this.options.registries.agents, id: `session:${id}` });
+
+  async create(): Promise<Session> {
+    const { directory, workspace } = this.options;
+    const elsewhere = (await directory.list()).filter(
+      ({ instance, summary }) => instance !== directory.instance && summary.state !== 'ended',
+    );
+    if (this.closing) throw new Refusal(503, 'shutting_down', 'The server is shutting down.');
+    const here = [...this.#live.values()].filter(
+      ({ session }) => session.summary.state !== 'ended',
+    );
+    if (elsewhere.length + here.length >= settings.MAX_SESSIONS) {
+      const detail = `The limit of ${settings.MAX_SESSIONS} (MAX_SESSIONS) is reached. Delete a session first.`;
       throw new Refusal(503, 'too_many_sessions', detail);
     }
-    const session = new Session(this.options.url, this.options.workspace);
-    this.#sessions.set(session.id, session);
-    this.#live.set(session, this.#cleanUpAfter(session));
+    const { turns, eventsOf } = this;
+    const onChange = () => this.#save(session);
+    const session = new Session({ url: directory.url, workspace, turns, eventsOf, onChange });
+    this.#live.set(session.id, { session, cleanedUp: this.#cleanUpAfter(session) });
+    // The next request may reach another instance. If this fails, the renewal repeats it.
+    await directory.save(session.summary).catch(() => {});
     return session;
   }
 
   find(id: string): Session | undefined {
-    return this.#sessions.get(id);
-  }
-
-  get(id: string): Session {
-    const session = this.find(id);
-    if (!session) throw new Refusal(404, 'session_not_found', 'There is no such session.');
-    return session;
-  }
-
-  list(): Session[] {
-    return [...this.#sessions.values()];
+    return this.#live.get(id)?.session;
   }
 
   async delete(id: string): Promise<void> {
-    const session = this.get(id);
-    session.end('deleted');
-    await this.#live.get(session);
-    this.#sessions.delete(id);
+    const live = this.#live.get(id);
+    live?.session.end('deleted');
+    await live?.cleanedUp;
+    await this.options.directory.remove(id);
   }
 
   async close(): Promise<void> {
-    this.#closing = true;
-    for (const session of this.#live.keys()) session.end('shutdown');
-    await Promise.all(this.#live.values());
+    this.closing = true;
+    const live = [...this.#live.values()];
+    for (const { session } of live) session.end('shutdown');
+    await Promise.all(live.map(({ cleanedUp }) => cleanedUp));
+    // Closing the registry cuts viewers off, so they get a second to read the last event.
+    const watched = () => live.some(({ session }) => session.events.viewerCount > 0);
+    for (let waited = 0; waited < 1000 && watched(); waited += 20) await sleep(20);
+  }
+
+  /** An outage is logged by the client, and the next renewal makes up for it. */
+  #save(session: Session): void {
+    if (this.find(session.id)) this.options.directory.save(session.summary).catch(() => {});
   }
 
   async #cleanUpAfter(session: Session): Promise<void> {
-    const { registry, logger } = this.options;
-    logger.info({ session: session.id, ...(await session.closed) }, 'session ended');
+    const { registries, directory, logger } = this.options;
+    const ending = await session.closed;
+    logger.info({ session: session.id, ...ending }, 'session ended');
+    // The operator's keys are left to expire, so that a late retry still gets its first answer.
     await Promise.all([
-      registry.endSession({ principal: OPERATOR, session: session.id }),
-      registry.endSession({ principal: session.principal, session: session.id }),
+      directory.save(session.summary).then(() => directory.trim()),
+      registries.agents.endSession({ principal: session.principal, session: session.id }),
     ]).catch((error: unknown) => logger.warn({ err: error }, 'session state is left to expire'));
-    this.#live.delete(session);
-
-    const ended = this.list().filter((each) => !this.#live.has(each));
-    for (const { id } of ended.slice(0, -MAX_ENDED)) this.#sessions.delete(id);
+    this.#live.delete(session.id);
+    session.events.end(ending);
   }
 }

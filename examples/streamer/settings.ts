@@ -17,6 +17,7 @@ const schema = z.object({
   MAX_SESSIONS: z.coerce.number().int().positive().default(8),
   IDLE_MS: milliseconds.default(15 * 60_000),
   APPROVAL_MS: milliseconds.default(60_000),
+  DRAIN_MS: milliseconds.default(25_000),
   REDIS_URL: z.url({ protocol: /^rediss?$/ }).optional(),
   LOG_LEVEL: z.enum(['debug', 'info', 'warn', 'error', 'silent']).default('info'),
 });

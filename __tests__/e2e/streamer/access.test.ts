@@ -30,6 +30,19 @@ test("the page's cookie works from the server's own origin only", async () => {
   expect(await from('null')).toBe(403);
 });
 
+test('ten wrong tokens shut one address out of the log-in, and right ones do not count', async () => {
+  const { call } = await startStreamer();
+  const logIn = (address, headers) =>
+    call('POST', '/api/login', {}, { 'x-forwarded-for': address, ...headers });
+  for (let tries = 0; tries < 10; tries++) {
+    expect((await logIn('192.0.2.1')).status).toBe(204);
+    expect((await logIn('192.0.2.1', { authorization: 'Bearer wrong' })).status).toBe(401);
+  }
+  const { status, body, headers } = await logIn('192.0.2.1');
+  expect([status, body.code, headers.has('retry-after')]).toEqual([429, 'too_many_logins', true]);
+  expect((await logIn('192.0.2.2')).status).toBe(204);
+});
+
 test('behind an https ORIGIN the cookie is Secure', async () => {
   const origin = 'https://agents.example';
   const { call } = await startStreamer({ ORIGIN: `${origin}/` });

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { expect, test } from '@jest/globals';
 import { startStreamer } from './start-streamer.js';
 
-test('npm start serves a session through all four guards', async () => {
+test('npm start serves a session through the guards', async () => {
   const { url, workspace, newSession } = await startStreamer({}, { command: ['npm', 'start'] });
   expect(url).toMatch(/^http:\/\/127\.0\.0\.1:\d+$/);
   const { send, events } = await newSession();

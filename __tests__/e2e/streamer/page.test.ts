@@ -1,43 +1,14 @@
-import { afterAll, afterEach, beforeAll, expect, test } from '@jest/globals';
-import { chromium } from 'playwright-core';
-import { describeWith, findProgram } from '../../support/programs.js';
+import { expect, test } from '@jest/globals';
+import { describeWith } from '../../support/programs.js';
+import { useBrowser } from './browser.js';
 import { startStreamer } from './start-streamer.js';
 
 describeWith('chromium', 'in Chromium', () => {
-  let browser;
-  let page;
-  let faults;
-
-  beforeAll(async () => {
-    const executablePath = findProgram('chromium');
-    browser = await chromium.launch({ executablePath, args: ['--disable-gpu', '--disable-quic'] });
-  });
-  afterEach(() => page?.close());
-  afterAll(() => browser?.close());
-
-  async function open(url, options) {
-    page = await browser.newPage(options);
-    faults = [];
-    page.on('pageerror', (error) => faults.push(error.message));
-    page.on(
-      'console',
-      (entry) => /Security Policy/.test(entry.text()) && faults.push(entry.text()),
-    );
-    page.on('request', (request) => {
-      const { origin, search } = new URL(request.url());
-      if (!url.startsWith(origin) || /token/i.test(search)) faults.push(request.url());
-    });
-    await page.goto(url);
-  }
-
-  const button = (name) => page.getByRole('button', { name: new RegExp(`^${name}`) });
-  const see = (selector, hasText) => page.locator(selector, { hasText }).first().waitFor();
-  const texts = (selector) => page.locator(selector).allTextContents();
-  const turnEnds = () => see('#stop[aria-disabled=true]');
+  const open = useBrowser();
 
   test('the page shows each guard at work', async () => {
     const { link, token } = await startStreamer();
-    await open(link);
+    const { page, button, see, texts } = await open(link);
 
     await button('Send twice').click();
     await see('.note', '1 ran, 1 replayed');
@@ -74,7 +45,8 @@ describeWith('chromium', 'in Chromium', () => {
     await button('Approve').waitFor();
     await button('Stop').click();
     await see('.approval', 'withdrawn');
-    await turnEnds();
+    await see('#decisions li', /stop.*turnGuard/);
+    await see('#stop[aria-disabled=true]');
     expect(await texts('.prompt')).toHaveLength(5);
 
     await page.getByLabel('Prompt').fill('crash');
@@ -82,12 +54,12 @@ describeWith('chromium', 'in Chromium', () => {
     await see('.note', 'The session crashed.');
     await see('#connection', 'ended');
     await button('Delete session').click();
+    await button('Delete$').click();
     await page.locator('#sessions li').waitFor({ state: 'detached' });
-    expect(faults).toEqual([]);
   });
 
   test('an approval that nobody answers visibly expires', async () => {
-    await open((await startStreamer({ APPROVAL_MS: '1000' })).link);
+    const { button, see } = await open((await startStreamer({ APPROVAL_MS: '1000' })).link);
     await button('Run a command').click();
     await see('.approval .pill', 'expired');
     expect(await button('Approve').count()).toBe(0);
@@ -96,7 +68,7 @@ describeWith('chromium', 'in Chromium', () => {
   test("an agent's markup and invisible characters are shown as text", async () => {
     const { link, call, newSession } = await startStreamer();
     const { path } = await newSession();
-    await open(link);
+    const { button, texts } = await open(link);
     const input = { command: 'echo "<img src=x>"\u202e' };
     const checking = call('POST', `${path}/hooks/check`, {
       session_id: 'one',
@@ -121,7 +93,7 @@ describeWith('chromium', 'in Chromium', () => {
       await checking;
     }
 
-    await open(link);
+    const { see, texts } = await open(link);
     await see('.note', 'earlier events are no longer kept');
     await see('.approval:not(.settled)', 'node --version');
     await see('#stop[aria-disabled=false]');
@@ -130,7 +102,7 @@ describeWith('chromium', 'in Chromium', () => {
 
   test('at phone width it works from the keyboard alone, and markup stays text', async () => {
     const { url, token } = await startStreamer();
-    await open(url, { viewport: { width: 360, height: 740 } });
+    const { page, button, see, texts } = await open(url, { viewport: { width: 360, height: 740 } });
     const enter = async (text) => {
       await page.keyboard.insertText(text);
       await page.keyboard.press('Enter');
@@ -146,7 +118,7 @@ describeWith('chromium', 'in Chromium', () => {
 
     await see('#token:focus');
     await enter('wrong');
-    await see('#error', 'missing or wrong');
+    await see('#sign-in-message', 'not the token');
     await page.keyboard.press('ControlOrMeta+A');
     await enter(token);
     await tabTo('New session');
@@ -160,6 +132,5 @@ describeWith('chromium', 'in Chromium', () => {
     expect(await texts('.prompt')).toEqual([markup]);
     expect(await page.locator('#app img, #injected').count()).toBe(0);
     expect(await page.evaluate('document.documentElement.scrollWidth')).toBe(360);
-    expect(faults).toEqual([]);
   });
 });

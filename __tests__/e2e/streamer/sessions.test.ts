@@ -10,7 +10,11 @@ test('sessions are created once per key, listed, read and deleted', async () => 
 
   const path = `/api/sessions/${first.body.id}`;
   const shown = { id: first.body.id, state: 'idle', turns: 0, createdAt: expect.any(String) };
-  expect((await call('GET', '/api/sessions')).body).toEqual({ agent: 'demo', sessions: [shown] });
+  expect((await call('GET', '/api/sessions')).body).toEqual({
+    agent: 'demo',
+    maxSessions: 8,
+    sessions: [shown],
+  });
   expect((await call('GET', path)).body).toEqual(shown);
   expect((await call('DELETE', path)).status).toBe(204);
   expect((await call('GET', path)).body.code).toBe('session_not_found');
@@ -42,10 +46,10 @@ test('input during a turn gets a 409 that is not remembered, and interrupt ends 
   await events.next('approval');
   expect(await send('A note', 'one')).toMatchObject({
     status: 409,
-    body: { code: 'turn_running' },
+    body: { code: 'turn_in_progress' },
   });
 
-  expect((await call('POST', `${path}/interrupt`)).status).toBe(202);
+  expect((await call('POST', `${path}/interrupt`)).body).toEqual({ stopped: true });
   expect(await events.next('settled')).toMatchObject({ outcome: 'withdrawn' });
   await events.next('done');
   expect(await send('A note', 'one')).toMatchObject({ status: 202, body: { turn: 2 } });
@@ -64,7 +68,7 @@ test('a viewer that drops and resumes sees what one that stayed saw', async () =
   expect(whole.named('text').at(-1)).toEqual({ text: '10' });
 });
 
-test("a crash ends the stream and the registry's session, and frees the slot", async () => {
+test('a crash ends the stream and frees the slot, and a retry still gets its answer', async () => {
   const { call, newSession } = await startStreamer({ MAX_SESSIONS: '1' });
   const { path, send, events } = await newSession();
   expect((await call('POST', '/api/sessions')).body.code).toBe('too_many_sessions');
@@ -72,8 +76,8 @@ test("a crash ends the stream and the registry's session, and frees the slot", a
   expect((await send('crash', 'one')).status).toBe(202);
   const ending = { reason: 'crashed', detail: 'The agent exited with code 1.' };
   expect(await events.next('end')).toEqual(ending);
-  // Had the registry kept the key, this would be a replay of the 202.
-  expect((await send('crash', 'one')).status).toBe(410);
+  expect(await send('crash', 'one')).toMatchObject({ status: 202, body: { turn: 1 } });
+  expect((await send('crash', 'two')).status).toBe(410);
   expect((await call('GET', path)).body.state).toBe('ended');
   expect((await call('POST', '/api/sessions')).status).toBe(201);
 });
@@ -91,7 +95,10 @@ test('idle children are reaped, and only the last twenty stay listed', async () 
 });
 
 test.each(['SIGINT', 'SIGTERM'])('%s to npm start ends each stream and child', async (signal) => {
-  const { server, closed, newSession } = await startStreamer({}, { command: ['npm', 'start'] });
+  const { server, closed, newSession } = await startStreamer(
+    { DRAIN_MS: '500' },
+    { command: ['npm', 'start'] },
+  );
   const [waiting, idle] = [await newSession(), await newSession()];
   await waiting.send('run');
   await waiting.events.next('approval');
@@ -102,6 +109,35 @@ test.each(['SIGINT', 'SIGTERM'])('%s to npm start ends each stream and child', a
   expect(await waiting.events.next('end')).toMatchObject({ reason: 'shutdown' });
   expect(await closed).toEqual([0, null]);
   expect(pids.filter(isRunning)).toEqual([]);
+});
+
+test('SIGTERM refuses new work, and lets a running turn finish with its hooks and tools', async () => {
+  const { server, closed, call, newSession } = await startStreamer();
+  const [waiting, working] = [await newSession(), await newSession()];
+  await waiting.send('run');
+  const { id } = await waiting.events.next('approval');
+  await working.send('A note');
+  server.kill();
+  while ((await call('GET', '/healthz')).status === 200);
+
+  expect((await call('POST', '/api/sessions')).body.code).toBe('shutting_down');
+  await working.events.next('done');
+  expect(working.events.calls().map(({ ok }) => ok)).toEqual([false, true, true]);
+  expect((await working.send('Another')).body.code).toBe('shutting_down');
+  await call('POST', `${waiting.path}/approvals/${id}`, { approve: true });
+  expect(await waiting.events.next('end')).toMatchObject({ reason: 'shutdown' });
+  expect(waiting.events.calls()).toMatchObject([{ ok: true }]);
+  expect(await closed).toEqual([0, null]);
+});
+
+test('an agent that ignores an interrupt is ended', async () => {
+  const { call, newSession } = await startStreamer();
+  const { path, send, events, child } = await newSession();
+  await send('run');
+  await events.next('approval');
+  process.kill(child().pid, 'SIGSTOP');
+  await call('POST', `${path}/interrupt`);
+  expect(await events.next('end')).toMatchObject({ reason: 'unresponsive' });
 });
 
 test('a bad setting stops the server and is named', async () => {

@@ -9,7 +9,7 @@ export async function spawnStreamer({ cwd, env, after, command: [program, ...arg
   const server = spawn(program, args, { cwd, env: { PORT: '0', ...env }, detached: true });
   const closed = once(server, 'close');
   after(async () => {
-    if (server.exitCode === null && !server.signalCode) process.kill(-server.pid!, 'SIGTERM');
+    if (server.exitCode === null && !server.signalCode) process.kill(-server.pid!, 'SIGINT');
     await closed;
   });
 
@@ -33,8 +33,9 @@ export async function spawnStreamer({ cwd, env, after, command: [program, ...arg
     return { status: response.status, headers: response.headers, body: text && JSON.parse(text) };
   }
 
-  async function newSession() {
-    const { id } = (await call('POST', '/api/sessions')).body;
+  const newSession = async () => join((await call('POST', '/api/sessions')).body.id);
+
+  async function join(id) {
     const path = `/api/sessions/${id}`;
     const view = (headers) =>
       watch(`${url}${path}/events`, { authorization: `Bearer ${token}`, ...headers });
@@ -43,7 +44,7 @@ export async function spawnStreamer({ cwd, env, after, command: [program, ...arg
     return { id, path, send, view, events: await view(), child: () => childOf(id) };
   }
 
-  return { url, link: printed('Open'), token, server, closed, output, call, newSession };
+  return { url, link: printed('Open'), token, server, closed, output, call, newSession, join };
 }
 
 /** Collects a stream's events. `next(name)` resolves to each event of that name in turn. */

@@ -1,68 +1,59 @@
+const TIMEOUT_MS = 10_000;
 const RETRIES = 2;
+const RETRY_MS = 500;
 
-/** Calls the server. A request with an idempotency key is safe to repeat, so it is retried. */
+/** The request may or may not have reached the server. */
+export class NoAnswer extends Error {
+  message = 'No answer came from the server. It is safe to try again.';
+}
+
+/** Calls the server. A refusal is thrown with its `status`, `code` and `retryAt`. */
 export async function api(method, path, body, headers = {}) {
-  const init = {
-    method,
-    headers: { 'Content-Type': 'application/json', ...headers },
-    body: body && JSON.stringify(body),
-  };
-  const response = await fetchRetrying(`api/${path}`, init, body?.idempotencyKey ? RETRIES : 0);
-  const isJson = response.headers.get('Content-Type')?.includes('json');
-  const data = isJson ? await response.json() : {};
-  const { status } = response;
-  if (!response.ok) throw Object.assign(new Error(data.detail ?? `HTTP ${status}`), { status });
-  return { ...data, replayed: response.headers.has('Idempotent-Replayed') };
-}
-
-async function fetchRetrying(url, init, retries) {
+  let response, data;
   try {
-    return await fetch(url, init);
-  } catch (cause) {
-    if (retries === 0) throw new Error('The server cannot be reached.', { cause });
-    await new Promise((resolve) => setTimeout(resolve, 500));
-    return fetchRetrying(url, init, retries - 1);
+    response = await fetch(`api/${path}`, {
+      method,
+      headers: { 'Content-Type': 'application/json', ...headers },
+      body: body && JSON.stringify(body),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+    });
+    const isJson = response.headers.get('Content-Type')?.includes('json');
+    data = isJson ? await response.json() : {};
+  } catch {
+    throw new NoAnswer();
   }
+  if (response.ok) return { ...data, replayed: response.headers.has('Idempotent-Replayed') };
+
+  const { status } = response;
+  // An error with no code is a proxy's, which cannot say what the server did.
+  if (status >= 500 && !data.code) throw new NoAnswer();
+  const retryAt = Date.now() + 1000 * response.headers.get('Retry-After');
+  const error = new Error(data.detail ?? `The request was refused with status ${status}.`);
+  throw Object.assign(error, { status, code: data.code, retryAt });
 }
 
-/** Follows a session's events, giving each to the handler of its name. */
-export function follow(sessionId, handlers, onState) {
-  let source;
-  let lastEventId = '';
-  let timer;
+/** The key of each write that is not yet known to have arrived, by its path and body. */
+const keys = new Map();
+const nameOf = (path, body) => JSON.stringify([path, body]);
 
-  function open() {
-    onState('connecting');
-    // EventSource resumes by itself after a network error. A new one must be told where.
-    source = new EventSource(`api/sessions/${sessionId}/events?lastEventId=${lastEventId}`);
-    source.onopen = () => onState('live');
-    source.onerror = () => {
-      if (source.readyState === EventSource.CLOSED) drop(3000);
-      else onState('connecting');
-    };
-    for (const [name, handler] of Object.entries(handlers)) {
-      source.addEventListener(name, (event) => {
-        lastEventId = event.lastEventId;
-        handler(JSON.parse(event.data));
-      });
+export const isUnsettled = (path, body) => keys.has(nameOf(path, body));
+
+/** Makes a write once. However often it is tried, it keeps its key until an answer settles it. */
+export async function write(path, body = {}) {
+  const name = nameOf(path, body);
+  if (!keys.has(name)) keys.set(name, crypto.randomUUID());
+  const keyed = { ...body, idempotencyKey: keys.get(name) };
+  for (let retries = RETRIES; ; retries--) {
+    try {
+      const answer = await api('POST', path, keyed);
+      keys.delete(name);
+      return answer;
+    } catch (error) {
+      // Only these rule out that an earlier try is still on its way to running.
+      if ([400, 404, 410, 413].includes(error.status)) keys.delete(name);
+      const passing = error instanceof NoAnswer || error.code === 'shutting_down';
+      if (!passing || retries === 0) throw error;
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
-    source.addEventListener('end', () => close('ended'));
   }
-
-  function close(state) {
-    clearTimeout(timer);
-    source.close();
-    onState(state);
-  }
-
-  function drop(forMs, onReopen) {
-    close('offline');
-    timer = setTimeout(() => {
-      onReopen?.();
-      open();
-    }, forMs);
-  }
-
-  open();
-  return { close, drop };
 }

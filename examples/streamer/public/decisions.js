@@ -3,6 +3,7 @@ import { countRepeat, element, toolName } from './dom.js';
 const MAX_ROWS = 200;
 const GUARDS = {
   idempotency: 'idempotencyKey',
+  turns: 'turnGuard',
   flood: 'floodGuard',
   harness: 'harnessGuard',
   mcp: 'mcpSessionRouter',

@@ -15,11 +15,6 @@ export function countRepeat(counter) {
 
 export const toolName = (name) => name.replace(/^mcp__.+?__/, '');
 
-/** Wraps an event handler, so that its failure is shown. */
-export function action(handler) {
-  return (event) => {
-    event?.preventDefault();
-    byId('error').textContent = '';
-    handler(event).catch((error) => (byId('error').textContent = error.message));
-  };
+export function messageSlot() {
+  return Object.assign(element('div', 'message'), { role: 'alert' });
 }

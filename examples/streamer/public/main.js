@@ -1,9 +1,10 @@
-import { api, follow } from './api.js';
-import { showDecision } from './decisions.js';
-import { action, byId, element } from './dom.js';
-import { createTranscript } from './transcript.js';
+// What each button does.
+import { clear, fail, onPress } from './actions.js';
+import { api, isUnsettled, write } from './api.js';
+import { byId, element, messageSlot } from './dom.js';
+import { onSignIn, signInByLink } from './sign-in.js';
+import { current, isBusy, isOver, refresh, select } from './view.js';
 
-const AGENTS = { demo: 'Scripted demo agent', claude: 'Claude Code' };
 const PROMPTS = {
   twice: 'Write a short note that says the release is on Friday.',
   drop: 'Count slowly from one to ten.',
@@ -11,173 +12,138 @@ const PROMPTS = {
   run: 'Run node --version.',
 };
 
-/** The session on show: `{ id, state, stream, transcript }`. */
-let current;
-
-function select(id) {
-  current?.stream.close();
-  current = undefined;
-  history.replaceState(null, '', id ? `#session=${id}` : location.pathname);
-  byId('decisions').replaceChildren();
-  const transcript = createTranscript(byId('transcript'), (approvalId, approve) =>
-    api('POST', `sessions/${id}/approvals/${approvalId}`, { approve }),
-  );
-  if (id) current = { id, transcript, stream: follow(id, handlersFor(id, transcript), showLink) };
-  showState('idle');
-}
-
-function handlersFor(id, transcript) {
-  const entering = (state, draw) => (data) => {
-    draw?.(data);
-    showState(state);
-  };
-  return {
-    ...transcript,
-    prompt: entering('running', transcript.prompt),
-    done: entering('idle'),
-    end: entering('ended', transcript.end),
-    decision: (decision) => showDecision(byId('decisions'), decision),
-    // What began in the gap may still be going on, so ask.
-    gap(data) {
-      transcript.gap(data);
-      current.state = 'unknown';
-      action(async () => {
-        const { approvals } = await api('GET', `sessions/${id}/approvals`);
-        const { state } = await api('GET', `sessions/${id}`);
-        if (current?.transcript !== transcript) return;
-        approvals.forEach(transcript.approval);
-        if (current.state === 'unknown') showState(state);
-      })();
-    },
-  };
-}
-
-function showLink(state = '') {
-  const shown = { textContent: state, className: `pill ${state}`, hidden: !state };
-  Object.assign(byId('connection'), shown);
-}
-
-let refreshTimer;
-
-function showState(state) {
-  if (current) current.state = state;
-  // Not `disabled`, which would take the keyboard's focus away from the button just pressed.
-  for (const id of ['send', ...Object.keys(PROMPTS)]) byId(id).ariaDisabled = state === 'running';
-  byId('stop').ariaDisabled = state !== 'running';
-  byId('delete').hidden = !current;
-  refreshIn(50);
-}
-
-/** The list is polled: a browser allows a host only six connections, so each tab holds one. */
-function refreshIn(delayMs) {
-  clearTimeout(refreshTimer);
-  refreshTimer = setTimeout(() => {
-    refreshIn(5000);
-    // The connection state already shows an outage.
-    refresh().catch(() => {});
-  }, delayMs);
-}
-
-async function refresh() {
-  const { agent, sessions } = await api('GET', 'sessions').catch((error) => {
-    if (error.status === 401) showSignIn();
-    throw error;
-  });
-  byId('agent').textContent = AGENTS[agent];
-  const focused = document.activeElement.id;
-  byId('sessions').replaceChildren(...sessions.toReversed().map(sessionItem));
-  if (focused.startsWith('session-')) byId(focused)?.focus({ preventScroll: true });
-  return sessions;
-}
-
-function sessionItem({ id, title = 'New session', state, createdAt }) {
-  const time = new Date(createdAt).toLocaleTimeString([], { timeStyle: 'short' });
-  const status = element('small', state, `${state} · ${time}`);
-  const button = element('button', '', element('b', '', title), ' ', status);
-  button.id = `session-${id}`;
-  button.ariaCurrent = id === current?.id;
-  button.onclick = () => select(id);
-  return element('li', '', button);
-}
+const box = byId('prompt');
+const inputOf = ({ id }) => `sessions/${id}/input`;
+const press = (id, slot, work) => onPress(byId(id), byId(`${slot}-message`), work);
+const replayNote = (what, { replayed }) =>
+  replayed && `That ${what} had already arrived. Its answer was replayed, and nothing ran twice.`;
 
 async function createSession() {
-  const { id } = await api('POST', 'sessions', { idempotencyKey: crypto.randomUUID() });
-  select(id);
+  const answer = await write('sessions');
+  await select(answer.id);
+  return answer;
 }
 
-/** Sends copies of one prompt under one key, in a new session if no live one is on show. */
-async function send(input, copies = 1) {
-  if (!current || current.state === 'ended') await createSession();
+/** The session on show, or a new one if that is over. A retry goes where its first try went. */
+async function sessionFor(input) {
+  const usable = current && (!isOver(current) || isUnsettled(inputOf(current), { input }));
+  if (!usable) await createSession();
   byId('scroller').scrollTop = 0;
-  const body = { input, idempotencyKey: crypto.randomUUID() };
-  const post = () => api('POST', `sessions/${current.id}/input`, body);
-  return Promise.all(Array.from({ length: copies }, post));
+  return current;
 }
 
-function showSignIn() {
-  current?.stream.close();
-  clearTimeout(refreshTimer);
-  byId('app').hidden = true;
-  byId('sign-in').hidden = false;
-  byId('token').focus();
-}
-
-async function start(token) {
-  const fragment = new URLSearchParams(location.hash.slice(1));
-  // A fragment never reaches the server. Take the token out of the address bar all the same.
-  token ??= fragment.get('token');
-  history.replaceState(null, '', location.pathname);
+async function send(session, input) {
   try {
-    if (token) await api('POST', 'login', {}, { Authorization: `Bearer ${token.trim()}` });
-    const sessions = await refresh();
-    byId('sign-in').hidden = true;
-    byId('app').hidden = false;
-    select((sessions.find(({ id }) => id === fragment.get('session')) ?? sessions.at(-1))?.id);
+    return await write(inputOf(session), { input });
   } catch (error) {
-    showSignIn();
-    if (token || error.status !== 401) throw error;
+    // The page must know of the turn that is in the way, to see when it ends.
+    if (error.status) await refresh();
+    throw error;
   }
 }
 
-function onPress(id, handler) {
-  let busy = false;
-  byId(id).onclick = action(async () => {
-    if (busy || byId(id).ariaDisabled === 'true') return;
-    busy = true;
-    await handler().finally(() => (busy = false));
+/** Keeps a failed prompt that cannot go back into the box, with the session that it was for. */
+function setAside(session, input, error) {
+  const [again, discard] = [element('button', '', 'Try again'), element('button', '', 'Discard')];
+  const message = messageSlot();
+  const row = element('div', 'unsent', element('q', '', input), again, discard, message);
+  onPress(discard, message, () => row.remove());
+  onPress(again, message, async () => {
+    session ??= await sessionFor(input);
+    const answer = await send(session, input).catch((refusal) => {
+      if (refusal.status === 404 || refusal.status === 410) session = undefined;
+      throw refusal;
+    });
+    row.remove();
+    if (answer.replayed && current?.id === session.id) {
+      current.transcript.note(replayNote('prompt', answer));
+    }
   });
+  byId('unsent').append(row);
+  fail(message, error);
 }
 
-onPress('new', () => createSession().then(() => byId('prompt').focus()));
-onPress('stop', () => api('POST', `sessions/${current.id}/interrupt`));
-onPress('delete', () => api('DELETE', `sessions/${current.id}`).then(() => start()));
-onPress('flood', () => send(PROMPTS.flood));
-onPress('run', () => send(PROMPTS.run));
-onPress('send', async () => {
-  if (!byId('composer').reportValidity()) return;
-  await send(byId('prompt').value);
-  byId('composer').reset();
+press('send', 'send', async () => {
+  const input = box.value;
+  if (!input.trim()) throw new Error('Type a prompt first.');
+  // The box is emptied now, and never later, when it may hold the next prompt.
+  box.value = '';
+  let session;
+  try {
+    session = await sessionFor(input);
+    return replayNote('prompt', await send(session, input));
+  } catch (error) {
+    if (box.value || (session && session.id !== current?.id)) {
+      return setAside(session, input, error);
+    }
+    box.value = input;
+    throw error;
+  }
 });
-onPress('twice', async () => {
-  const replays = (await send(PROMPTS.twice, 2)).filter(({ replayed }) => replayed).length;
-  current.transcript.note(`Sent twice with one key: ${2 - replays} ran, ${replays} replayed.`);
-});
-onPress('drop', async () => {
-  await send(PROMPTS.drop);
-  const { stream, transcript } = current;
-  await new Promise((resolve) => setTimeout(resolve, 1400));
-  if (current?.stream !== stream || current.state === 'ended') return;
-  transcript.note('Connection dropped. The agent carries on.');
-  stream.drop(2000, () => transcript.note('Resuming after the last event seen.'));
-});
-
-byId('prompt').onkeydown = (event) => {
+box.oninput = () => clear(byId('send-message'));
+box.onkeydown = (event) => {
   if (event.key !== 'Enter' || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   byId('send').click();
 };
-byId('sign-in').onsubmit = action(() =>
-  start(byId('token').value).then(() => byId('sign-in').reset()),
-);
-window.onhashchange = action(() => start());
-action(() => start())();
+
+press('new', 'new', async () => {
+  const answer = await createSession();
+  box.focus();
+  return replayNote('request', answer);
+});
+press('stop', 'send', async () => {
+  await api('POST', `sessions/${current.id}/interrupt`).catch((error) => {
+    throw Object.assign(error, { ofTurn: true });
+  });
+  await refresh();
+});
+
+press('delete', 'delete', () => {
+  byId('confirm-title').textContent = current.title ?? 'Empty session';
+  byId('really-delete').value = current.id;
+  byId('confirm').showModal();
+});
+// The transcript stays on show, so that no other session slides under the pointer.
+press('really-delete', 'delete', async () => {
+  await api('DELETE', `sessions/${byId('really-delete').value}`).catch((error) => {
+    if (error.status !== 404) throw error;
+  });
+  await refresh();
+  byId('confirm').close();
+});
+
+/** Each demo sends its prompt, and stays busy until the page shows the turn. */
+function demo(id, play = send) {
+  press(id, 'demo', async () => {
+    const answer = await play(await sessionFor(PROMPTS[id]), PROMPTS[id]);
+    await refresh();
+    return answer && replayNote('prompt', answer);
+  });
+}
+demo('flood');
+demo('run');
+demo('twice', async (session, input) => {
+  const answers = await Promise.all([send(session, input), send(session, input)]);
+  const replays = answers.filter(({ replayed }) => replayed).length;
+  if (current !== session) return;
+  session.transcript.note(`Sent twice with one key: ${2 - replays} ran, ${replays} replayed.`);
+});
+demo('drop', async (session, input) => {
+  const answer = await send(session, input);
+  setTimeout(() => {
+    if (current !== session || !isBusy(session)) return;
+    session.transcript.note('Connection dropped. The agent carries on.');
+    session.stream.drop(() => session.transcript.note('Resuming after the last event seen.'));
+  }, 1400);
+  return answer;
+});
+
+async function start() {
+  await signInByLink();
+  const linked = /^#session=([\w-]+)$/.exec(location.hash)?.[1];
+  await (linked ? select(linked) : refresh());
+}
+onSignIn(start);
+window.onhashchange = start;
+await start();

@@ -1,9 +1,10 @@
-import { action, countRepeat, element, toolName } from './dom.js';
+import { onPress } from './actions.js';
+import { countRepeat, element, messageSlot, toolName } from './dom.js';
 
 const MAX_ROWS = 1000;
 const END_REASONS = {
-  crashed: 'The session crashed.',
   idle: 'The session was idle for too long.',
+  unresponsive: 'The agent ignored Stop, so the session was ended.',
   deleted: 'The session was deleted.',
   shutdown: 'The server shut down.',
 };
@@ -56,12 +57,11 @@ export function createTranscript(root, answerApproval) {
       clock.textContent = `Expires in ${Math.max(0, Math.ceil((expiresAt - Date.now()) / 1000))} s`;
       if (clock.isConnected) setTimeout(tick, 250);
     };
-    const button = (label, className, approve) =>
-      Object.assign(element('button', className, label), {
-        onclick: action(() => answerApproval(id, approve)),
-      });
-    const choices = [button('Approve', 'primary', true), button('Deny', '', false)];
-    const footer = element('footer', '', ...choices, clock);
+    const message = messageSlot();
+    const choices = [element('button', 'primary', 'Approve'), element('button', '', 'Deny')];
+    onPress(choices[0], message, () => answerApproval(id, true));
+    onPress(choices[1], message, () => answerApproval(id, false));
+    const footer = element('footer', '', ...choices, clock, message);
     const heading = element('b', '', 'Run this command?');
     cards.set(id, footer);
     add(element('section', 'approval', heading, element('pre', '', reveal(command)), footer));
@@ -90,6 +90,8 @@ export function createTranscript(root, answerApproval) {
     interrupt: () => note('Stopped.'),
     gap: ({ missed }) => note(`${missed ?? 'Some'} earlier events are no longer kept.`),
     end: ({ reason, detail }) =>
-      note(`${END_REASONS[reason]} ${detail}`, reason === 'crashed' ? 'bad' : ''),
+      reason === 'crashed'
+        ? note(`The session crashed. ${detail}`, 'bad')
+        : note(END_REASONS[reason]),
   };
 }
