@@ -66,6 +66,22 @@ describe.each([false, true])('after a deploy, reusable: %s', (reusable) => {
   });
 });
 
+test('each session whose list has a second page is told, since that page may have changed', async () => {
+  const shared = memoryStore();
+  function server() {
+    const mcp = buildServer('v2');
+    mcp.server.setRequestHandler('tools/list', () => ({ tools: [], nextCursor: 'more' }));
+    return mcp;
+  }
+  const release = () => setUp({ server, store: remoteStore(shared).store });
+  const [before, after] = [await release(), await release()];
+  for (const session of [await open(before.url), await open(before.url)]) {
+    await session.ask('tools/list');
+    const stream = await session.at(after.url).listen();
+    expect((await stream.next()).method).toBe('notifications/tools/list_changed');
+  }
+});
+
 describe('onSessionEnd', () => {
   async function setUpEnds(options) {
     const ends = [];

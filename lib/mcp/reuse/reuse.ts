@@ -2,6 +2,7 @@ import { LRUCache } from 'lru-cache';
 import { scopeOf } from '../../registry/caller.js';
 import { credentialHeadersOf, credentialsOf } from '../../registry/credentials.js';
 import { digestOf } from '../../registry/identity.js';
+import { Quota } from '../../registry/quota.js';
 import type { McpSettings } from '../options.js';
 import { type Answer, isList, jsonOf, type RpcRequest } from '../protocol.js';
 import type { SessionFields } from '../session/record.js';
@@ -35,6 +36,8 @@ interface SessionView {
 /** All that `reusable` adds: a cache of handshakes and lists, and a pool of stateless servers. */
 export class Reuse {
   readonly pool: ServerPool;
+  /** Bounds the servers that sessions have replaced, and that are finishing their calls. */
+  readonly outgoing: Quota;
   readonly #answers: LRUCache<string, Cached>;
   #generation = 0;
   /** The generation at which the app last announced a change. */
@@ -52,6 +55,8 @@ export class Reuse {
       ttlResolution: 0,
       perf: { now: settings.core.now },
     });
+    const each = settings.maxSessionsPerIdentity;
+    this.outgoing = new Quota({ each, total: 2 * each });
     this.pool = new ServerPool(settings, this);
   }
 

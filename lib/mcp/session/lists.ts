@@ -1,7 +1,11 @@
 import { LRUCache } from 'lru-cache';
 import { digestOf } from '../../registry/identity.js';
-import { type Answer, isList, jsonOf, listChangedJson, type RpcRequest } from '../protocol.js';
+import { extraOf } from '../call-context.js';
+import { isList, jsonOf, listChangedJson, type RpcRequest } from '../protocol.js';
+import type { Visit } from '../visit.js';
+import type { Pairing } from './pairing.js';
 import type { SessionFields } from './record.js';
+import type { SessionServer } from './session-server.js';
 import type { Session } from './session.js';
 
 /** Starts the record's field for each list that the client holds. Its value is a digest. */
@@ -17,6 +21,8 @@ export class Lists {
   /** The digests of the lists that this process has produced. */
   readonly #known = new LRUCache<string, true>({ max: MAX_KNOWN });
   readonly #checked = new WeakSet<SessionFields>();
+
+  constructor(private readonly pairing: Pairing | undefined) {}
 
   /** Notes a list's first page, as the client is about to get it. */
   note(session: Session, { method, params }: RpcRequest, resultJson: string): void {
@@ -37,12 +43,14 @@ export class Lists {
   }
 
   /** Asks for each list that is in doubt, and tells the client of those that have changed. */
-  async check(session: Session, ask: (method: string) => Promise<Answer>): Promise<void> {
+  async check(session: Session, server: SessionServer, visit: Visit): Promise<void> {
     const { record, streams } = session;
+    if (server.access !== visit.access) return;
     const methods = this.inDoubt(session);
     this.#checked.add(record.fields);
     for (const method of methods) {
-      const { result } = await ask(method);
+      const answer = await server.transport.ask(method, {}, extraOf(visit));
+      const { result } = this.pairing?.amend(session, { method }, answer) ?? answer;
       const held = record.fields[LISTED + method] as string | undefined;
       // The client may have asked for it again meanwhile.
       if (session.ended || held === undefined || this.#known.has(held)) continue;
@@ -56,7 +64,9 @@ export class Lists {
   /** The owner is part of a digest, since one user's new list may be the same as another's old. */
   #learn({ record }: Session, json = ''): string {
     const { owner, fields } = record;
-    const whose = JSON.stringify([owner, fields.mount, fields.scope, fields.pairedAs]);
+    // A first page says nothing of the rest, so it vouches for no other session's list.
+    const who = json.includes('"nextCursor"') ? record.id : owner;
+    const whose = JSON.stringify([who, fields.mount, fields.scope, fields.pairedAs]);
     const digest = digestOf(whose + json).slice(0, DIGEST_LENGTH);
     this.#known.set(digest, true);
     return digest;

@@ -1,8 +1,7 @@
 import type { LRUCache } from 'lru-cache';
 import type { DecisionCode } from '../../codes.js';
 import { Refusal } from '../../refusal.js';
-import { budgetOwnerOf, type Caller } from '../../registry/caller.js';
-import type { Quota } from '../../registry/quota.js';
+import type { Caller } from '../../registry/caller.js';
 import type { Log } from '../../store/contract.js';
 import type { McpSettings } from '../options.js';
 import {
@@ -13,7 +12,8 @@ import {
   type RpcRequest,
   type RpcResponse,
 } from '../protocol.js';
-import { SERVER_FAILED, SESSION_CHANGED, SESSION_NOT_FOUND, unavailable } from '../refusals.js';
+import { SERVER_FAILED, SESSION_CHANGED, SESSION_NOT_FOUND } from '../refusals.js';
+import { OutgoingServers } from '../reuse/outgoing.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds, McpCloseReason } from '../server.js';
 import { Transport } from '../transport.js';
@@ -46,33 +46,23 @@ export interface SessionHost {
   readonly builds: Builds;
   readonly reuse: Reuse | undefined;
   readonly slots: Slots<Session>;
-  /** Bounds the servers that have been replaced, and are finishing their calls. */
-  readonly outgoing: Quota;
   readonly delivered: LRUCache<Log, number>;
   readonly endings: Endings;
   /** The session may no longer hold anything here. */
   settle(session: Session): void;
 }
 
-const TOO_MANY_OUTGOING = unavailable(
-  'request_limit_reached',
-  'Too many calls are still running under earlier credentials. Wait for one, or cancel it.',
-);
-
 let uses = 0;
 
 /** A session while this instance holds anything of it: a server, an open stream or a request. */
 export class Session {
   readonly streams: SessionStreams;
+  readonly outgoing: OutgoingServers | undefined;
   #state: State = { kind: 'asleep' };
   /** The latest rebuild, until it is over. Rebuilds take turns. */
   #rebuilding: Promise<SessionServer | Refusal> | undefined;
   /** HTTP requests that are still being prepared. */
   #visits = 0;
-  /** Those of them that have been given a server, which must not be closed under them. */
-  readonly #claims = new Map<Visit, SessionServer>();
-  /** Replaced servers that take no new request, each with the way to give back its place. */
-  readonly #outgoing = new Map<SessionServer, () => void>();
   #usedAt = 0;
   #useNumber = 0;
   /** Requests that have yet to reach the server. A cancel takes its request out. */
@@ -85,6 +75,7 @@ export class Session {
     public caller: Caller,
   ) {
     this.streams = new SessionStreams(host, this);
+    this.outgoing = host.reuse && new OutgoingServers(host.reuse.outgoing);
     this.use();
   }
 
@@ -111,7 +102,7 @@ export class Session {
 
   get #servers(): SessionServer[] {
     const { server } = this;
-    return server ? [server, ...this.#outgoing.keys()] : [];
+    return server ? [server, ...(this.outgoing?.all ?? [])] : [];
   }
 
   get usedAt(): number {
@@ -127,16 +118,6 @@ export class Session {
     this.#useNumber = ++uses;
   }
 
-  /** Closes the replaced servers that have nothing left to do. */
-  closeOutgoing(): void {
-    for (const [server, giveBack] of this.#outgoing) {
-      if (this.#inUse(server)) continue;
-      this.#outgoing.delete(server);
-      giveBack();
-      void server.close('replaced');
-    }
-  }
-
   /** Keeps the session held, and from eviction, until `leave`. */
   enter(): this {
     this.#visits += 1;
@@ -145,8 +126,7 @@ export class Session {
 
   leave(visit: Visit): void {
     this.#visits -= 1;
-    this.#claims.delete(visit);
-    this.closeOutgoing();
+    this.outgoing?.release(visit);
     if (!this.server) this.settle();
   }
 
@@ -197,7 +177,7 @@ export class Session {
     const { server: current } = this;
     const suits = current && !this.host.reuse?.outgrown(current.stamp!, visit);
     const server = suits ? current : await this.rebuild(visit);
-    if (!(server instanceof Refusal)) this.#claims.set(visit, server);
+    if (!(server instanceof Refusal)) this.outgoing?.claim(visit, server);
     return server;
   }
 
@@ -258,45 +238,30 @@ export class Session {
     });
   }
 
-  #inUse(server: SessionServer): boolean {
-    return server.working || [...this.#claims.values()].includes(server);
-  }
-
-  /** Every change of server passes through here. Resolves once the old ones have closed. */
+  /** Closes the servers that the session has. Resolves once they have closed. */
   #become(state: State, reason: McpCloseReason): Promise<unknown> {
-    // Calls go on only while the session goes on acting for the same account.
-    const spares = state.server !== undefined && state.server.access === this.access;
-    const old = this.#servers.filter((each) => !(spares && this.#outgoing.has(each)));
+    const old = this.server ? [this.server, ...(this.outgoing?.removeAll() ?? [])] : [];
     this.#state = state;
     if (!state.server) this.host.slots.release(this);
     this.streams.actFor(this.access);
-    const closing = old.map((server) => {
-      this.#outgoing.get(server)?.();
-      this.#outgoing.delete(server);
-      return server.close(reason);
-    });
+    const closing = old.map((server) => server.close(reason));
     this.settle();
     return Promise.all(closing);
   }
 
-  /**
-   * Reserves a slot, evicting if the policy allows, and puts an unbuilt server in it. `spare` lets
-   * the server that it replaces finish what it is doing.
-   */
-  #seat(visit: Visit, spare = false): SessionServer | Refusal {
-    const { settings, slots, builds, reuse, outgoing } = this.host;
+  /** Reserves a slot, evicting if the policy allows, and puts an unbuilt server in it. */
+  #seat(visit: Visit): SessionServer | Refusal {
+    const { settings, slots, builds, reuse } = this.host;
     if (this.ended) return SESSION_NOT_FOUND;
-    const spared = spare && this.server && this.#inUse(this.server) ? this.server : undefined;
-    const giveBack = spared && outgoing.take(budgetOwnerOf(visit.caller));
-    if (spared && !giveBack) return TOO_MANY_OUTGOING;
     const eviction = slots.reserve(this, visit);
-    if (eviction instanceof Refusal) {
-      giveBack?.();
-      return eviction;
-    }
-    if (spared) this.#outgoing.set(spared, giveBack!);
+    if (eviction instanceof Refusal) return eviction;
     eviction?.victim.reportEviction(eviction.code);
     eviction?.victim.sleep('evicted');
+
+    // Calls go on only while the session goes on acting for the same account.
+    const spared = this.outgoing && this.server?.access === visit.access ? this.server : undefined;
+    const refusal = spared && this.outgoing!.add(spared, visit);
+    if (refusal) return refusal;
 
     const tasks = new Tasks(settings.core.now);
     const transport = new Transport(this.record.id, {
@@ -316,7 +281,9 @@ export class Session {
       reuse?.stampOf(visit),
     );
     this.caller = visit.caller;
-    void this.#become({ kind: 'starting', server }, 'replaced');
+    if (spared) this.#state = { kind: 'starting', server };
+    else void this.#become({ kind: 'starting', server }, 'replaced');
+    this.outgoing?.closeIdle();
     return server;
   }
 
@@ -340,7 +307,7 @@ export class Session {
     // To replace a reusable server was the router's choice, so the caller does not pay for it.
     const refusal = this.server && !handOver ? undefined : await chargeAllocation(settings, visit);
     if (refusal || this.access !== expected) return refusal ?? SESSION_CHANGED;
-    const server = this.#seat(visit, !handOver);
+    const server = this.#seat(visit);
     if (server instanceof Refusal) return server;
     if (handOver) void this.edit(handOver());
 

@@ -1,7 +1,6 @@
 import { Refusal } from '../../refusal.js';
 import { budgetOwnerOf, type Caller, tenantScopeOf } from '../../registry/caller.js';
 import type { Dropped } from '../../registry/core.js';
-import { Quota } from '../../registry/quota.js';
 import { Crowd } from '../crowd.js';
 import type { Notice, RouterName } from '../instances.js';
 import type { McpSettings } from '../options.js';
@@ -22,7 +21,6 @@ import { Slots } from './slots.js';
 export class SessionTable implements SessionHost {
   readonly slots: Slots<Session>;
   readonly records: SessionRecords;
-  readonly outgoing: Quota;
   readonly delivered;
   readonly endings: Endings;
   readonly #held = new Map<string, Session>();
@@ -37,8 +35,6 @@ export class SessionTable implements SessionHost {
   ) {
     this.slots = new Slots(settings);
     this.records = new SessionRecords(settings);
-    const each = settings.maxSessionsPerIdentity;
-    this.outgoing = new Quota({ each, total: 2 * each });
     this.delivered = deliveredLogs(settings.core.now);
     this.endings = new Endings(settings);
   }
@@ -105,7 +101,7 @@ export class SessionTable implements SessionHost {
     const now = this.settings.core.now();
     this.delivered.purgeStale();
     for (const session of this.#held.values()) {
-      session.closeOutgoing();
+      session.outgoing?.closeIdle();
       this.#expire(session);
       session.streams.getIfAny?.sweep();
       if (session.ended || now - this.#reviewedAt.get(session)! < REVIEW_MS) continue;
