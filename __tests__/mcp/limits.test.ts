@@ -253,6 +253,19 @@ test('neither a live session nor a pooled server keeps the request that built it
   expect([requests.length, kept.length]).toEqual([2, 0]);
 });
 
+test('a listen stream does not keep the server that opened it', async () => {
+  let kept;
+  const server = () => (kept = new WeakRef(buildServer('v2'))).deref();
+  const { url } = await setUp({ server });
+  const listen = rpc('subscriptions/listen', { notifications: { toolsListChanged: true } });
+  const stream = eventsOf(await stateless(url, listen));
+  await stream.next();
+  setFlagsFromString('--expose-gc');
+  runInNewContext('gc')();
+  expect(kept.deref()).toBeUndefined();
+  await stream.drop();
+});
+
 test("the bodies of one principal's running calls are bounded, until they are answered", async () => {
   const { url, next } = await setUp();
   const session = await open(url, login('ann'));

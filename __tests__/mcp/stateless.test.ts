@@ -122,7 +122,7 @@ test('listen streams are capped in bytes too', async () => {
   const { url } = await setUp({ maxSessions: 1 });
   const resourceSubscriptions = [`notes://${'x'.repeat(30_000)}`];
   const streams = [];
-  for (let count = 0; count < 5; count += 1)
+  for (let count = 0; count < 36; count += 1)
     streams.push(await listen(url, { resourceSubscriptions }));
   expect(await streams[0].rest()).toMatchObject([{ result: { resultType: 'complete' } }]);
 });

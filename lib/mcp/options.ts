@@ -93,10 +93,10 @@ export interface McpSessionRouterOptions {
 }
 
 const MINUTE_MS = 60_000;
-/** A stream costs about a fortieth of what a server does. */
+/** Limits on the streams that hold no server, for each of `maxSessions`. */
 const STREAMS_PER_SLOT = 40;
-/** What the headers and the record or request of such a stream may take, on average. */
-const BYTES_PER_STREAM = 3 * 1024;
+const STREAM_BYTES_PER_SLOT = 192 * 1024;
+const MIN_STREAM_BYTES = 2 * 2 ** 20;
 const FACTORY = 'mcpSessionRouter';
 
 const schema = z.strictObject({
@@ -150,7 +150,6 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
   const checkBearer = oauth
     ? (token: string | undefined, req: Request) => oauth.checkBearer(token, req)
     : given.verifyToken && bearerCheck(core, given.verifyToken, 'mcp');
-  const streams = STREAMS_PER_SLOT * maxSessions;
   if (given.pairing && !checkBearer) {
     throw optionError(FACTORY, '"pairing" needs "verifyToken", to check the token it is given');
   }
@@ -163,7 +162,10 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
     namesOrigins: options.allowedOrigins !== undefined,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,
-    serverlessStreams: { count: streams, bytes: streams * BYTES_PER_STREAM },
+    serverlessStreams: {
+      count: STREAMS_PER_SLOT * maxSessions,
+      bytes: Math.max(STREAM_BYTES_PER_SLOT * maxSessions, MIN_STREAM_BYTES),
+    },
     resurrects: given.maxResurrectableSessions > 0 && given.resurrectTtlMs > 0,
   };
 }

@@ -17,6 +17,9 @@ import { subscriptionField, subscriptionsOf } from './session-server.js';
 import { Session, type SessionHost } from './session.js';
 import { Slots } from './slots.js';
 
+/** What a sleeping session with an open stream takes beside its record and headers, as measured. */
+const BYTES_PER_SLEEPER = 12 * 1024;
+
 /** Which sessions this instance holds: how one is found, and when time or the app ends one. */
 export class SessionTable implements SessionHost {
   readonly slots: Slots<Session>;
@@ -89,7 +92,7 @@ export class SessionTable implements SessionHost {
     if (server || streams.open) void streams.subscribe();
     if (server || busy) return;
     const listener = streams.getIfAny?.visit;
-    const bytes = record.bytes + (listener ? headerBytesOf(listener.req) : 0);
+    const bytes = BYTES_PER_SLEEPER + record.bytes + (listener ? headerBytesOf(listener.req) : 0);
     this.#sleepers.add(session, budgetOwnerOf(session.caller), bytes);
     for (const evicted of this.#sleepers.trim(this.settings.serverlessStreams)) {
       void evicted.streams.hangUp();

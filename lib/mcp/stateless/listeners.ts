@@ -6,6 +6,8 @@ import { headerBytesOf, type Visit } from '../visit.js';
 
 /** How long a client may take to read the end of a stream that is being closed. */
 const LINGER_MS = 1000;
+/** What a stream takes on the heap beside its request, as measured. */
+const BYTES_PER_STREAM = 29 * 1024;
 
 /** An open `subscriptions/listen` stream. */
 export class Listener {
@@ -39,7 +41,8 @@ export class Listeners {
     const { req, res, caller } = listener.visit;
     if (res.destroyed) return;
     if (this.settings.core.draining) return listener.end();
-    this.#open.add(listener, budgetOwnerOf(caller), headerBytesOf(req) + bodyBytes);
+    const bytes = BYTES_PER_STREAM + headerBytesOf(req) + bodyBytes;
+    this.#open.add(listener, budgetOwnerOf(caller), bytes);
     res.on('close', () => this.#open.delete(listener));
     for (const evicted of this.#open.trim(this.settings.serverlessStreams)) evicted.end();
   }

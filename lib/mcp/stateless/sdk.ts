@@ -49,7 +49,10 @@ export class SdkHandlers {
         if (admit && !(await admit())) throw new Error('The call was not admitted.');
         return server;
       });
-      return handler.fetch(request, { parsedBody, authInfo });
+      // A listen stream keeps its request, which must not keep the server.
+      return handler
+        .fetch(request, { parsedBody, authInfo })
+        .finally(() => this.#servers.delete(request));
     };
     return { build, server, fetch, checksParams: server instanceof copy.McpServer };
   }
