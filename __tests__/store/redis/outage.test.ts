@@ -166,6 +166,13 @@ describeRedis('one server', () => {
     expect(await patient.read('alice', 'late', 0)).toBeUndefined();
   });
 
+  test('a stall before node-redis has written the command is not taken for an outage', async () => {
+    const { write } = await open(redis, { library: 'node-redis', timeoutMs: 1000 });
+    const writing = write('k');
+    setImmediate(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100));
+    expect((await writing).outcome).toBe('written');
+  });
+
   test('a stall of this process is not taken for an outage', async () => {
     const { write } = await open(redis, { library: 'ioredis', timeoutMs: 1000 });
     const writing = write('k');

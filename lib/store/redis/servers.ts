@@ -12,6 +12,14 @@ const PROBE_INTERVAL_MS = 100;
 /** A client may hold a command for ever, as for a node that has been replaced. */
 const PROBE_PATIENCE_MS = 2000;
 const WARNING_INTERVAL_MS = 60_000;
+/** How many times its usual length a time limit can become while this process is stalling. */
+const MAX_STRETCH = 5;
+
+/** Instants of `performance.now()`. `at` can move, as far as `latest`. */
+interface Deadline {
+  at: number;
+  readonly latest: number;
+}
 
 interface Server {
   /** Its clock less `performance.now()`. Each reply corrects the first guess. */
@@ -56,6 +64,7 @@ export class Servers {
 
     return new Promise((resolve, reject) => {
       const startedAt = performance.now();
+      const deadline = this.#newDeadline();
       let waiting = true;
       const settle = () => {
         waiting = false;
@@ -69,9 +78,13 @@ export class Servers {
         reject(this.failed(shard, reason, performance.now() - startedAt));
       };
       // If it was this process that stalled, the reply is there to be read before the immediate.
-      const giveUp = () => fail(new Error(`no answer in ${this.timeoutMs} ms (timeoutMs)`));
-      const timer = setTimeout(setImmediate, this.timeoutMs, giveUp);
-      this.#send(server, job, keys, args, startedAt + this.timeoutMs).then((result) => {
+      const giveUp = () => {
+        const leftMs = deadline.at - performance.now();
+        if (leftMs > 0 && waiting) timer = setTimeout(setImmediate, leftMs, giveUp);
+        else fail(new Error(`no answer in ${this.timeoutMs} ms (timeoutMs)`));
+      };
+      let timer = setTimeout(setImmediate, this.timeoutMs, giveUp);
+      this.#send(server, job, keys, args, deadline).then((result) => {
         settle();
         resolve(result as Result);
       }, fail);
@@ -112,14 +125,24 @@ export class Servers {
     this.#failover.close();
   }
 
-  /** Redis runs the script only if it arrives by `deadline`, an instant of `performance.now()`. */
-  async #send(server: Server, job: Script, keys: string[], args: Argument[], deadline: number) {
+  #newDeadline(): Deadline {
+    const now = performance.now();
+    return { at: now + this.timeoutMs, latest: now + MAX_STRETCH * this.timeoutMs };
+  }
+
+  /** Redis runs the script only if it arrives by the deadline. */
+  async #send(server: Server, job: Script, keys: string[], args: Argument[], deadline: Deadline) {
     let sentAt = performance.now();
-    while (sentAt < deadline) {
+    while (sentAt < deadline.at) {
       const { driver } = this.#failover;
-      const stamped = [String(Math.floor(deadline + server.clockOffset)), ...args];
+      const stamped = [String(Math.floor(deadline.at + server.clockOffset)), ...args];
+      // node-redis writes in the next turn of the event loop, and the wait for that is not Redis's.
+      const queuedAt = sentAt;
+      setImmediate(() => {
+        deadline.at = Math.min(deadline.at + performance.now() - queuedAt, deadline.latest);
+      });
       const reply = (await driver.evalSha(job.sha, keys, stamped).catch((error: Error) => {
-        if (!error.message.startsWith('NOSCRIPT') || performance.now() > deadline) throw error;
+        if (!error.message.startsWith('NOSCRIPT') || performance.now() > deadline.at) throw error;
         return driver.eval(job.source, keys, stamped);
       })) as [clock: number, result?: unknown];
       const receivedAt = performance.now();
@@ -128,7 +151,7 @@ export class Servers {
       const atLeast = Math.max(server.clockOffset, clock - receivedAt);
       server.clockOffset = Math.min(atLeast, clock + 1 - sentAt);
       if (reply.length > 1) return reply[1];
-      // Turned away as late. If there is time left, it was the offset that was wrong.
+      // Turned away as late. If there is time left, the offset was wrong or this process stalled.
       sentAt = receivedAt;
     }
     throw new Error('the command reached it too late');
@@ -149,14 +172,12 @@ export class Servers {
     server.probing = true;
     const startedAt = performance.now();
     while (!this.closed) {
-      const deadline = performance.now() + this.timeoutMs;
-      const late = setTimeout(() => this.#setLost(server, true), this.timeoutMs).unref();
+      const deadline = this.#newDeadline();
       const failure = await Promise.race([
         this.#send(server, PROBE, [shard.root], [], deadline).then(() => '', String),
         sleep(this.timeoutMs + PROBE_PATIENCE_MS, 'no answer', { ref: false }),
       ]);
-      clearTimeout(late);
-      if (!failure && performance.now() < deadline) break;
+      if (!failure && performance.now() < deadline.at) break;
       this.#setLost(server, true);
       const demoted = failure.includes('READONLY');
       if (demoted || performance.now() - startedAt > PROBE_PATIENCE_MS) {
