@@ -232,3 +232,17 @@ test.each([0, 5000])(
     );
   },
 );
+
+test('a running call outlives a successor that could not be built', async () => {
+  const before = ({ req }) =>
+    req.get('Authorization').endsWith(':new') && Promise.reject(new Error('no'));
+  const { url, next, built } = await setUpReusable({ verifyToken, before });
+  const session = await open(url, bearer('ann'));
+  const running = textOf(session.send(toolCall('hold')));
+  const held = await next('held');
+  expect([await session.at(url, bearer('ann:new')).status(), await session.status()]).toEqual([
+    500, 200,
+  ]);
+  held.finish('done');
+  expect([await running, built[0].closed]).toEqual(['done', ['replaced']]);
+});

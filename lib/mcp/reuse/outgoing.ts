@@ -44,10 +44,12 @@ export class OutgoingServers {
     return undefined;
   }
 
-  closeIdle(): void {
-    for (const server of this.#servers.keys()) {
-      if (!this.#inUse(server)) void this.#remove(server).close('replaced');
-    }
+  /** True if it closed any. */
+  closeIdle(): boolean {
+    if (this.#servers.size === 0) return false;
+    const idle = this.all.filter((server) => !this.#inUse(server));
+    for (const server of idle) void this.#remove(server).close('replaced');
+    return idle.length > 0;
   }
 
   /** Hands them all back, for the session to close. */

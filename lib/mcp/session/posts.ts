@@ -174,7 +174,7 @@ export class Posts {
       relate: (json) => reply.relate(json),
       settle(answer) {
         session.use();
-        session.outgoing?.closeIdle();
+        if (session.outgoing?.closeIdle()) session.settle();
         if (!answer) return reply.answer(undefined);
         if (answer.error || !isPreference(request)) return conclude(answer);
         void server.remember(session, visit, request).then((failed) => conclude(failed ?? answer));

@@ -102,7 +102,7 @@ export class Session {
 
   get #servers(): SessionServer[] {
     const { server } = this;
-    return server ? [server, ...(this.outgoing?.all ?? [])] : [];
+    return [...(server ? [server] : []), ...(this.outgoing?.all ?? [])];
   }
 
   get usedAt(): number {
@@ -240,7 +240,10 @@ export class Session {
 
   /** Closes the servers that the session has. Resolves once they have closed. */
   #become(state: State, reason: McpCloseReason): Promise<unknown> {
-    const old = this.server ? [this.server, ...(this.outgoing?.removeAll() ?? [])] : [];
+    // A successor that fails is no reason to stop calls, unless the session's token goes with it.
+    const goesOn = state.kind !== 'ended' && reason !== 'evicted' && this.access === DIRECT;
+    const old = (!goesOn && this.outgoing?.removeAll()) || [];
+    if (this.server) old.push(this.server);
     this.#state = state;
     if (!state.server) this.host.slots.release(this);
     this.streams.actFor(this.access);

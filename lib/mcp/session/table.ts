@@ -104,7 +104,7 @@ export class SessionTable implements SessionHost {
     const now = this.settings.core.now();
     this.delivered.purgeStale();
     for (const session of this.#held.values()) {
-      session.outgoing?.closeIdle();
+      if (session.outgoing?.closeIdle()) this.settle(session);
       this.#expire(session);
       session.streams.getIfAny?.sweep();
       if (session.ended || now - this.#reviewedAt.get(session)! < REVIEW_MS) continue;
