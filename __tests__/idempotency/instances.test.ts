@@ -150,6 +150,28 @@ describe('on a shared store', () => {
     expect(await retry).toMatchObject({ status: 201, text: 'once', replayed: true });
   });
 
+  test('a running record that a failover has brought back does not hold the key', async () => {
+    const stores = makeStores();
+    const records = stores[1].records('idempotency', { maxBytes: 2 ** 20 });
+    const { one, two, clock, tend } = await instances(stores);
+    const first = one.send();
+    const { res } = await one.run(1);
+    const [{ owner, key, fields }] = await records.list(undefined, 1, clock.now);
+    res.send('lost');
+    await first;
+    await records.write(owner, key, { replace: true, set: fields, ttlMs: 600_000 }, clock.now);
+    // Other work keeps the holder's pulse going.
+    one.begin({ key: 'other' });
+    await one.run(2);
+    tend(0);
+    tend(0);
+    const retry = two.send();
+    await eventually(async () => (await records.read(owner, key, clock.now)).doubted);
+    clock.advance(GRACE_MS);
+    (await two.run(1)).res.send('again');
+    expect((await retry).text).toBe('again');
+  });
+
   test('a first write that landed though it failed does not hold the key', async () => {
     const backing = memoryStore();
     const { store, link } = remoteStore(backing);

@@ -55,6 +55,7 @@ export async function chatApp({
   };
   return {
     ...context,
+    store,
     turns,
     runs,
     arrivals,

@@ -46,6 +46,20 @@ test("a silent instance's turn frees its session and its share of the limit", as
   expect(await runsAnew(two, 'other').finally(() => clearInterval(ticking))).toBe(true);
 });
 
+test('an instance that was silent for a while keeps its session once it is back', async () => {
+  const { one, two } = await twoInstances();
+  const tend = manualTending();
+  await streaming(one);
+  one.clock.advance(3000);
+  const prompt = two.prompt('other');
+  await eventually(async () => {
+    const records = await two.store.records('turns').list(undefined, 10, one.clock.now);
+    return records.some(({ fields }) => fields.doubted);
+  });
+  tend(0);
+  expect((await prompt.done).code).toBe('turn_in_progress');
+});
+
 describe('while the registry closes', () => {
   test('the running turn ends, and readers and waiting prompts are sent elsewhere', async () => {
     const { one, two } = await twoInstances({ onBusy: 'queue' });

@@ -124,12 +124,14 @@ export class Claims {
   }
 
   /**
-   * A holder with no pulse is dead, or has not reached the store since an outage. Its record is
-   * set to expire, which its next renewal would undo.
+   * A holder with no pulse is dead, or has not reached the store since an outage. One that has missed
+   * a renewal has finished, and a failover has lost its last write. Either way the record is set to
+   * expire, which a renewal would undo.
    */
   async #checkHolder(records: Records, owner: string, id: string, record: Stored) {
     if (record.state !== 'running' || record.doubted || !this.core.store.shared) return record;
-    if (await this.#upkeep.pulse.isAlive(instanceOf(record.token))) return record;
+    const round = await this.#upkeep.pulse.roundOf(instanceOf(record.token));
+    if (round !== undefined && round <= (record.round ?? 0) + 1) return record;
     const when = { field: 'state', is: 'running' };
     const change = { when, set: { doubted: 1 }, ttlMs: GRACE_MS, pinned: true };
     const written = await records.write(owner, id, change, this.core.now());

@@ -1,5 +1,6 @@
 import type { Core } from '../registry/core.js';
 import type { Change, Log, LogWriter, Records, Written } from '../store/contract.js';
+import type { Pulse } from './pulse.js';
 
 /**
  * How long a holder with no pulse has to renew its lease. ioredis may take 5.2 s to reconnect after
@@ -39,18 +40,17 @@ export interface Rules {
 /**
  * The work's record in the store. `token` tells one lease from the next, `head` is the encoded
  * status and headers, and `upload` is the digest of a request body that was not parsed, or empty.
+ * `round` is that of its holder's pulse. `doubted` says that nobody renews it, and it will expire.
  */
-export type Stored = { token: string; request: string; unreadMs?: number } &
-  /** `doubted`: its holder has no pulse, and the record is about to expire. */
-  (
-    | { state: 'running'; doubted?: 1 }
-    /** It took effect. Its log tells whether the answer is still coming, so no clock has to. */
-    | { state: 'accepted'; log?: string; head?: string; upload?: string }
-    | ({ state: 'done'; head: string; upload: string } & ({ body: Buffer } | { log: string }))
-    /** It was stopped on purpose. Its log, if it has one, ends where the answer was cut. */
-    | { state: 'stopped'; log?: string; head?: string; upload?: string }
-    | { state: 'lost' }
-  );
+export type Stored = { token: string; request: string; unreadMs?: number } & (
+  | { state: 'running'; round?: number; doubted?: 1 }
+  /** It took effect. Its log tells whether the answer is still coming, so no clock has to. */
+  | { state: 'accepted'; log?: string; head?: string; upload?: string }
+  | ({ state: 'done'; head: string; upload: string } & ({ body: Buffer } | { log: string }))
+  /** It was stopped on purpose. Its log, if it has one, ends where the answer was cut. */
+  | { state: 'stopped'; log?: string; head?: string; upload?: string }
+  | { state: 'lost' }
+);
 
 /**
  * Names a lease's log, and its channel. There the lease says "changed" of its record, and other
@@ -79,6 +79,7 @@ export class Lease {
     readonly work: Work,
     readonly rules: Rules,
     readonly pinned: boolean,
+    private readonly pulse: Pulse,
   ) {
     this.token = `${core.instanceId}:${++serial}`;
     this.request = work.request;
@@ -130,9 +131,11 @@ export class Lease {
     store.publish(nameOf(this.token), 'changed').catch(() => {});
   }
 
-  #put(when: Change['when'], set: Stored, last: boolean): Promise<Written> {
+  #put(when: Change['when'], record: Stored, last: boolean): Promise<Written> {
     const { core, rules } = this;
     const { owner, id, session, tenant } = this.work;
+    const stamped = record.state === 'running' && core.store.shared;
+    const set = stamped ? { ...record, round: this.pulse.round } : record;
     // Accepted work outlives its instance by `ttlMs`, or a crash would let it run again.
     const leaseMs = set.state === 'running' ? LEASE_MS : GRACE_MS + rules.ttlMs;
     const ttlMs = last ? rules.ttlMs : core.store.shared ? leaseMs : PRIVATE_LEASE_MS;

@@ -11,6 +11,8 @@ const OWNER = 'instances';
  * clock times it. An outage lets every pulse lapse, so a missing one is no proof of death.
  */
 export class Pulse {
+  /** Goes up with each round of renewals. A running record carries the round that wrote it. */
+  round = 0;
   readonly #records: Records;
 
   constructor(private readonly core: Core) {
@@ -20,11 +22,13 @@ export class Pulse {
   beat(): void {
     const { store, instanceId, now } = this.core;
     if (!store.shared) return;
-    const change = { replace: true, set: { alive: 1 }, ttlMs: PULSE_MS };
+    const change = { replace: true, set: { round: this.round }, ttlMs: PULSE_MS };
     this.#records.write(OWNER, instanceId, change, now()).catch(() => {});
   }
 
-  async isAlive(instanceId: string): Promise<boolean> {
-    return (await this.#records.read(OWNER, instanceId, this.core.now())) !== undefined;
+  /** The round that an instance has reached, or undefined if it is silent. */
+  async roundOf(instanceId: string): Promise<number | undefined> {
+    const fields = await this.#records.read(OWNER, instanceId, this.core.now());
+    return fields?.round as number | undefined;
   }
 }

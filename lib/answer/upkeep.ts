@@ -49,7 +49,7 @@ export class Upkeep implements Part {
     if (this.core.draining) return { outcome: 'draining' };
     const forAddress = !isPrincipalOwner(work.budgetOwner);
     const pin = Number(forAddress && this.#pinnedForAddresses < MAX_PINNED_FOR_ADDRESSES);
-    const lease = new Lease(this.core, work, rules, !forAddress || pin > 0);
+    const lease = new Lease(this.core, work, rules, !forAddress || pin > 0, this.pulse);
     this.#pinnedForAddresses += pin;
     this.#taking += 1;
     this.#startTending();
@@ -147,6 +147,7 @@ export class Upkeep implements Part {
       this.#timer = undefined;
       return;
     }
+    this.pulse.round += 1;
     this.pulse.beat();
     for (const claim of this.#unsettled.keys()) {
       claim.expireIfDue();

@@ -60,8 +60,8 @@ export class Headcount {
     if (sumOf(others) <= room) return true;
 
     const { pulse } = core.part(Upkeep);
-    const alive = await Promise.all(others.map((id) => pulse.isAlive(id)));
-    const dead = others.filter((_, at) => !alive[at]);
+    const rounds = await Promise.all(others.map((id) => pulse.roundOf(id)));
+    const dead = others.filter((_, at) => rounds[at] === undefined);
     if (dead.length > 0)
       await records.write(owner, key, { remove: dead, ttlMs: LEASE_MS }, core.now());
     return sumOf(others) - sumOf(dead) <= room;
