@@ -138,13 +138,13 @@ test.each([
 });
 
 test('an answer whose download is cut after the handler has ended can be joined', async () => {
-  const app = await chatApp({ maxResponseBytes: 2 ** 25 });
+  const app = await chatApp({ maxResponseBytes: 2 ** 24 });
   const client = app.prompt();
   const { res } = await app.run(1);
   client.req.on('response', (head) => head.destroy());
-  res.send(Buffer.alloc(2 ** 25));
+  res.send(Buffer.alloc(2 ** 24));
   await eventually(() => res.destroyed);
-  expect((await app.prompt().done).bytes).toHaveLength(2 ** 25);
+  expect((await app.prompt().done).bytes).toHaveLength(2 ** 24);
 });
 
 test('a throw ends the turn, before its answer or during it', async () => {

@@ -1,4 +1,5 @@
 import { join } from 'node:path';
+import { Readable } from 'node:stream';
 import Anthropic from '@anthropic-ai/sdk';
 import { describe, expect, jest, test } from '@jest/globals';
 import OpenAI from 'openai';
@@ -88,10 +89,8 @@ describeRedis('turns on two processes', () => {
       if (stream) await until(async () => (await listeners()) === 2);
       fleet.one.release();
       const { data, response } = await answer;
-      const events = [];
-      if (stream) for await (const event of data) events.push(event.id);
-      else events.push(data.id);
-      expect(events).toEqual([response.headers.get('turn-id')]);
+      const events = stream ? await Readable.from(data).toArray() : [data];
+      expect(events.map(({ id }) => id)).toEqual([response.headers.get('turn-id')]);
       await fleet.untilReported('decided', 'turn_joined');
       expect(fleet.reported('ran')).toEqual(['one']);
     });
