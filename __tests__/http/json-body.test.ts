@@ -127,7 +127,7 @@ describe('in a process with a heap of 256 MB', () => {
   );
 
   test("one owner's bodies leave room for another's, and give theirs back", async () => {
-    const file = fileOf(9 * MIB);
+    const file = fileOf(8 * MIB);
     const statuses = [];
     for (let sent = 0; sent < 3; sent++) statuses.push(await send('hold', 'a', file));
     expect(statuses).toEqual([200, 200, 503]);

@@ -3,6 +3,7 @@ import zlib from 'node:zlib';
 import type { Request, Response } from 'express';
 import { Refusal } from '../refusal.js';
 import { Quota } from '../registry/quota.js';
+import { discard, Received } from './received.js';
 
 const MIB = 2 ** 20;
 /** A body that weighs less takes no room, so large ones never crowd out the ordinary. */
@@ -18,7 +19,8 @@ const MAX_WEIGHT = 40 * MIB;
 const MAX_WEIGHT_OF_CHARACTER = 64;
 
 const heapShare = getHeapStatistics().heap_size_limit / 8;
-const TOTAL_ROOM = Math.floor(Math.max(2 * MAX_WEIGHT, Math.min(heapShare, 512 * MIB)));
+/** At the least, one owner's heaviest body leaves room for another's file of 10 MB. */
+const TOTAL_ROOM = Math.floor(Math.max(1.5 * MAX_WEIGHT, Math.min(heapShare, 512 * MIB)));
 const OWNER_ROOM = Math.floor(Math.max(MAX_WEIGHT, TOTAL_ROOM / 4));
 /** One for the process, since all its routers share one heap. */
 const rooms = new Quota({ each: OWNER_ROOM, total: TOTAL_ROOM });
@@ -70,6 +72,7 @@ export function jsonBodyReader(maxBytes: number): JsonBodyReader {
 
     const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
     const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
+    if (Buffer.isBuffer(body) && !parsedByApp) discard(body);
     if (text instanceof Refusal) return text as Unread;
     if (typeof text !== 'string' || text === '') return malformed('is empty');
 
@@ -144,26 +147,25 @@ class Room {
  */
 function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | Unread> {
   return new Promise((resolve) => {
-    let chunks: Buffer[] = [];
-    let length = 0;
+    const received = new Received(maxBytes);
     let progress = 0;
     let stall: NodeJS.Timeout | undefined;
     let refusal: Unread | undefined;
 
     function refuse(why: Unread): void {
       refusal = why;
-      starts.set(req, Buffer.concat(chunks, Math.min(length, START_BYTES)));
-      chunks = [];
+      const bytes = received.take();
+      starts.set(req, Buffer.from(bytes.subarray(0, START_BYTES)));
+      discard(bytes);
       room?.release();
     }
 
     function onData(chunk: Buffer | string): void {
       if (refusal) return;
-      chunks.push(typeof chunk === 'string' ? Buffer.from(chunk) : chunk);
-      length += chunks.at(-1)!.length;
+      const length = received.add(typeof chunk === 'string' ? Buffer.from(chunk) : chunk);
       if (length > maxBytes) return refuse(tooLarge(maxBytes));
-      // A sender chooses how small its chunks are, and each is an object.
-      if (room?.growTo(length + 256 * chunks.length) === false) return refuse(NO_ROOM);
+      // Its text will be held beside it.
+      if (room?.growTo(2 * length) === false) return refuse(NO_ROOM);
       if (length - progress < LIGHT) return;
       progress = length;
       stall = stall?.refresh() ?? setTimeout(() => finish('arrives too slowly'), STALL_MS).unref();
@@ -173,9 +175,8 @@ function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | 
       clearTimeout(stall);
       req.off('data', onData).off('close', onClose);
       if (fault && !refusal) refuse(malformed(fault));
-      const body = refusal ?? (chunks.length === 1 ? chunks[0]! : Buffer.concat(chunks));
+      const body = refusal ?? received.take();
       if (!room && !refusal) starts.set(req, body as Buffer);
-      chunks = [];
       resolve(body);
     }
 

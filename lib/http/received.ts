@@ -1,0 +1,51 @@
+/// <reference lib="es2024.arraybuffer" />
+import { constants } from 'node:buffer';
+
+/** Up to these, a body is kept as the chunks that it came in. Each chunk is an object. */
+const MAX_CHUNKED_BYTES = 128 * 1024;
+const MAX_CHUNKS = 256;
+
+/**
+ * The bytes of a body as they arrive. Chunks that are held for long wait for a full garbage
+ * collection, and large bodies would leave over 100 MB of them. So a large body is copied into a
+ * resizable buffer, whose memory `discard` gives back at once.
+ */
+export class Received {
+  #length = 0;
+  #chunks: Buffer[] = [];
+  #large: ArrayBuffer | undefined;
+
+  constructor(private readonly maxBytes: number) {}
+
+  /** Returns the length so far. What passes `maxBytes` is counted, but may not be kept. */
+  add(chunk: Buffer): number {
+    this.#chunks.push(chunk);
+    this.#length += chunk.length;
+    const small = this.#length <= MAX_CHUNKED_BYTES && this.#chunks.length <= MAX_CHUNKS;
+    if (this.#large || !small) this.#copyChunks();
+    return this.#length;
+  }
+
+  /** Hands the bytes over. */
+  take(): Buffer {
+    const chunks = this.#chunks.splice(0);
+    if (this.#large) return Buffer.from(this.#large, 0, this.#large.byteLength);
+    return chunks.length === 1 ? chunks[0]! : Buffer.concat(chunks);
+  }
+
+  #copyChunks(): void {
+    // No longer body could become a string.
+    const maxByteLength = Math.min(this.maxBytes, 4 * constants.MAX_STRING_LENGTH);
+    const large = (this.#large ??= new ArrayBuffer(0, { maxByteLength }));
+    for (const chunk of this.#chunks.splice(0)) {
+      const at = large.byteLength;
+      large.resize(Math.min(at + chunk.length, maxByteLength));
+      new Uint8Array(large).set(chunk.subarray(0, large.byteLength - at), at);
+    }
+  }
+}
+
+/** Frees bytes that `Received` gave, after which they must not be read. */
+export function discard({ buffer }: Buffer): void {
+  if (buffer instanceof ArrayBuffer && buffer.resizable) buffer.resize(0);
+}
