@@ -90,3 +90,14 @@ test("a flood guard in front of the router spares a looping subagent's sibling",
   }
   expect(refused).toEqual([false, false, true, false]);
 });
+
+test('a few principals who fill the slots give way to a newcomer, and to themselves', async () => {
+  const { url, registry } = await setUp({ maxSessions: 22, maxSessionsPerIdentity: 20 });
+  const evicted = [];
+  registry.on('decision', ({ action, principal }) => action === 'evict' && evicted.push(principal));
+  const light = await open(url, login('light'));
+  for (let opened = 0; opened < 30; opened += 1) await open(url, login(`heavy-${opened % 2}`));
+  await open(url, login('newcomer'));
+  expect(new Set(evicted)).toEqual(new Set(['heavy-0', 'heavy-1']));
+  expect(await light.status()).toBe(200);
+});

@@ -1,4 +1,5 @@
 import { LRUCache } from 'lru-cache';
+import { bytesOfText } from '../../store/memory/text.js';
 import { scopeOf } from '../../registry/caller.js';
 import { credentialHeadersOf, credentialsOf } from '../../registry/credentials.js';
 import { digestOf } from '../../registry/identity.js';
@@ -9,7 +10,7 @@ import type { SessionFields } from '../session/record.js';
 import type { Visit } from '../visit.js';
 import { ServerPool } from './pool.js';
 
-const MAX_BYTES = 16 * 2 ** 20;
+const MAX_BYTES = 8 * 2 ** 20;
 const MAX_ANSWERS = 10_000;
 
 /** What a reusable server was built for, and when. */
@@ -50,7 +51,7 @@ export class Reuse {
     this.#answers = new LRUCache({
       max: MAX_ANSWERS,
       maxSize: MAX_BYTES,
-      sizeCalculation: ({ json }, key) => Buffer.byteLength(json) + Buffer.byteLength(key),
+      sizeCalculation: ({ json }, key) => bytesOfText(json) + bytesOfText(key),
       ttl: settings.idleTtlMs,
       ttlResolution: 0,
       perf: { now: settings.core.now },

@@ -11,6 +11,8 @@ import type { Visit } from '../visit.js';
 export const REVIEW_MS = 60_000;
 /** What a record may take on average, which is about what a coding harness's does. */
 const BYTES_PER_RECORD = 1280;
+/** A store in this process gives each 50,000 records this much, which holds over 10,000. */
+const PRIVATE_BYTES = 16 * 2 ** 20;
 const MIN_RECORD_BYTES = 2 ** 20;
 const MAX_ENDING_BYTES = 8 * 2 ** 20;
 /** The ending of all of an owner's sessions is kept under a key that no session can have. */
@@ -156,7 +158,9 @@ export class SessionRecords {
   }
 
   #open(tag: string, maxEntries = this.settings.maxResurrectableSessions): Records {
-    const maxBytes = Math.max(maxEntries * BYTES_PER_RECORD, MIN_RECORD_BYTES);
+    const { shared } = this.settings.core.store;
+    const allowed = shared ? Infinity : PRIVATE_BYTES * Math.max(1, maxEntries / 50_000);
+    const maxBytes = Math.max(Math.min(maxEntries * BYTES_PER_RECORD, allowed), MIN_RECORD_BYTES);
     const limits = { maxEntries, maxBytes, principalsFirst: true };
     const share = this.settings.core.store.records(`mcp-${tag}`, limits);
     this.#shares.set(tag, share);

@@ -18,6 +18,9 @@ const LIMIT_CODES = {
   maxUnauthenticatedSessions: 'provisional_limit_reached',
 } as const;
 
+/** A principal that holds no more than this keeps them for `evictAfterIdleMs`. */
+const MODEST_SESSIONS = 8;
+
 type Limit = keyof typeof LIMIT_CODES;
 
 interface Seat<Item> extends Pick<Caller, 'principal' | 'address'> {
@@ -97,7 +100,18 @@ export class Slots<Item extends Occupant> {
     // A paired session would lose its token.
     const idle = idlest(rebuildable.filter((each) => each.kind === 'direct'));
     if (idle && core.now() - idle.usedAt >= evictAfterIdleMs) return idle;
-    return this.#fromCrowd(others.filter((each) => each.principal === undefined));
+    return (
+      this.#fromCrowd(others.filter((each) => each.principal === undefined)) ??
+      this.#fromHeaviest(rebuildable.filter((each) => each.kind === 'direct'))
+    );
+  }
+
+  /** Nor must a few principals, each within its own limit, by opening sessions all the time. */
+  #fromHeaviest(seats: Seat<Item>[]): Item | undefined {
+    const resting = seats.filter(({ item }) => !item.busy);
+    const most = resting.reduce((held, seat) => Math.max(held, this.#count(seat, 0)), 0);
+    if (most <= MODEST_SESSIONS) return undefined;
+    return idlest(resting.filter((seat) => this.#count(seat, 0) === most));
   }
 
   /** Callers with no principal must not lock users out by keeping most of the slots in use. */
