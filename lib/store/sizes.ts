@@ -3,11 +3,11 @@ import type { ShareLimits } from './contract.js';
 import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
 
 export interface StoreSizes {
-  /** Room for `idempotencyKey`'s stored responses. Default: 32 MiB, or 128 MiB on Redis. */
+  /** Room for `idempotencyKey`'s stored responses. Default: 24 MiB, or 128 MiB on Redis. */
   maxIdempotencyBytes?: number;
   /** Room for turns, with their answers of up to 64 KiB. Default: 8 MiB, or 64 on Redis. */
   maxTurnBytes?: number;
-  /** Room for streamed answers, shared `eventStream`s and MCP's. Default: 32 MiB, or 128 on Redis. */
+  /** Room for streamed answers, shared `eventStream`s and MCP's. Default: 24 MiB, or 128 on Redis. */
   maxLogBytes?: number;
   /** How many counters all flood guards keep between them. Default: 25,000, or 100,000 on Redis. */
   maxCounters?: number;

@@ -13,9 +13,9 @@ const MIB = 2 ** 20;
 
 /** All that these allow at once fits the 256 MB heap that Node gets in a container of 512 MB. */
 const schema = z.strictObject({
-  maxIdempotencyBytes: positiveInteger.default(32 * MIB),
+  maxIdempotencyBytes: positiveInteger.default(24 * MIB),
   maxTurnBytes: positiveInteger.default(8 * MIB),
-  maxLogBytes: positiveInteger.default(32 * MIB),
+  maxLogBytes: positiveInteger.default(24 * MIB),
   maxCounters: positiveInteger.min(2).default(25_000),
   maxHarnessSessions: positiveInteger.optional(),
 });
