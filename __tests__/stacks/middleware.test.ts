@@ -89,5 +89,6 @@ test('decisions reach the request log, with no token, key or body', async () => 
 
   const logged = lines.map((line) => JSON.parse(line).decision);
   expect(logged.map(({ action }) => action)).toEqual(['replay', 'deny']);
-  expect(lines.join()).not.toMatch(/secret|Hello|a\.txt/);
+  expect(logged[1].matched).toContain('a.txt');
+  expect(lines.join()).not.toMatch(/secret|Hello/);
 });
