@@ -1,0 +1,176 @@
+// Pushes every part past its default limits at once, on the memory store, while a light user works.
+import assert from 'node:assert/strict';
+import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { startChild } from './child.mjs';
+import { clientOf, hook, inLanes, openSession, sessionCall, statelessCall } from './client.mjs';
+
+const MIB = 2 ** 20;
+const MAX_RESIDENT_MB = 512;
+/** The heap that Node 20 and Node 24 choose by themselves where they find 512 MB. */
+const CONTAINER = ['--max-old-space-size=256', '--max-semi-space-size=1'];
+const HOUR_MS = 3_600_000;
+
+const server = await startChild('full-server.mjs', {}, ['--expose-gc', ...CONTAINER]);
+const { start, open, send, close } = clientOf(server.port);
+
+const user = (n) => ({ 'x-login': `user-${n}` });
+const stranger = (n) => ({ 'x-forwarded-for': `192.0.2.${n % 250}` });
+const keyed = (login, job, key = randomUUID()) => [
+  'POST',
+  '/writes',
+  { ...login, 'idempotency-key': key },
+  job,
+];
+const turn = (login, job) => ['POST', `/sessions/${randomUUID()}/turn`, login, job];
+/** One character beyond Latin-1 doubles a whole string on the heap. */
+const wide = (length) => `€${randomUUID()}`.padEnd(length, 'x');
+const served = async (...parts) => assert.equal((await send(...parts)).status, 200, parts[1]);
+
+/** What this user stored before the crowd came must still be there, and new work must run. */
+async function lightUser() {
+  const login = { 'x-login': 'light' };
+  const write = keyed(login, { chunks: 2, chunkBytes: 100 });
+  const first = await send(...write);
+  await served(...hook(login, 'mine', 'PreToolUse', 'make_plan'));
+  await served(...hook(login, 'mine', 'PostToolUse', 'make_plan'));
+  const session = await openSession(send, '/mcp', login);
+  let visits = 0;
+
+  return async () => {
+    const agent = { 'x-agent-id': `agent-${visits++}` };
+    assert.equal((await send(...write)).text, first.text);
+    const fresh = keyed(login, {});
+    assert.equal((await send(...fresh)).text, (await send(...fresh)).text);
+    assert.match((await send(...turn(login, { chunks: 3 }))).text, /^012\|light /);
+    const edit = hook(login, 'mine', 'PreToolUse', 'Write', { agent_id: agent['x-agent-id'] });
+    assert.equal((await send(...edit)).text, '{}');
+    const search = async () =>
+      JSON.parse((await send('GET', '/search', { ...login, ...agent })).text);
+    assert.deepEqual([(await search()).count, (await search()).count], [1, 2]);
+    for (const call of [
+      sessionCall('/mcp', { ...session, ...agent }),
+      statelessCall('/mcp', { ...login, ...agent }),
+    ]) {
+      assert.match((await send(...call)).text, /"light light /);
+    }
+    return visits;
+  };
+}
+
+/** Work that runs, and readers that read nothing, until the trial ends. */
+async function holdOn() {
+  const forever = { chunks: 1, chunkBytes: 2000, pauseMs: HOUR_MS };
+  await inLanes(8, 110, () => open(...turn(user('turns'), forever)));
+  await inLanes(8, 200, () => open(...keyed(user('writes'), forever)));
+  await inLanes(8, 110, () => open('GET', '/events/watched', user('viewer')));
+  await inLanes(1, 20, async (n) => {
+    const login = { ...user('bodies'), 'x-agent-id': `agent-${n}` };
+    start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS, text: wide(MIB) }));
+    await sleep(2);
+  });
+  await inLanes(1, 280, async (n) => {
+    const login = { ...user('calls'), 'x-agent-id': `agent-${n}` };
+    start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS }));
+    await sleep(2);
+  });
+}
+
+/** Each writes more than its share holds, in the form that takes most of the heap. */
+function fillTheHeap() {
+  const ids = () => Array.from({ length: 100 }, () => wide(128));
+  const events = () => ({ events: 300, text: wide(1000) });
+  const announce = (n) => {
+    const more = { cwd: `/${wide(4000)}`, agent_id: wide(128), tool_use_id: wide(128) };
+    return hook(user(n % 500), wide(128), 'PreToolUse', 'mcp__soak__work', more);
+  };
+  return [
+    inLanes(4, 2200, (n) => served(...keyed(user(n % 50), { headerBytes: 12_000 }))),
+    inLanes(2, 800, (n) => served(...turn(user(n % 50), { headerBytes: 12_000 }))),
+    inLanes(1, 200, (n) => served('POST', '/charges', user(`charged-${n}`), ids())),
+    inLanes(1, 100, (n) => served('POST', `/events/${n % 10 ? n : 'watched'}`, {}, events())),
+    inLanes(4, 2000, (n) => served(...announce(n))),
+    inLanes(4, 2000, async (n) => {
+      const login = user(`mcp-${n < 1500 ? n % 7 : n % 10}`);
+      const headers = await openSession(send, '/mcp', login, {
+        experimental: { [wide(3900)]: {} },
+      });
+      const job = { lastBytes: 50_000 };
+      if (n % 8 === 0) await send(...sessionCall('/mcp', headers, job));
+    }),
+  ];
+}
+
+/** The same shares take these outside the heap, which V8 does not give back for them. */
+function fillTheBuffers() {
+  const streamed = { chunks: 10, chunkBytes: 100_000 };
+  return [
+    inLanes(4, 520, (n) => served(...keyed(user(n % 50), { lastBytes: 60_000 }))),
+    inLanes(2, 160, (n) => served(...turn(user(n % 50), { lastBytes: 60_000 }))),
+    inLanes(4, 100, (n) => served(...(n % 2 ? keyed : turn)(user(n % 50), streamed))),
+  ];
+}
+
+/** More of the largest bodies at once than there is room for, from users and from strangers. */
+function sendLargeBodies() {
+  const bodyOf = (tool_input) =>
+    Buffer.from(JSON.stringify(hook({}, 'large', 'PreToolUse', 'Write', { tool_input })[3]));
+  const bodies = [
+    bodyOf({ file_path: '/a', content: wide(14.5 * MIB) }),
+    bodyOf({ file_path: '/a', rows: Array.from({ length: 400_000 }, () => ({})) }),
+  ];
+  return inLanes(16, 48, (n) => {
+    const login = n % 2 ? user(`large-${n}`) : stranger(n);
+    return served('POST', '/hooks/claude', login, bodies[n % 3 === 2 ? 1 : 0]);
+  });
+}
+
+const visit = await lightUser();
+let pushing = true;
+const visiting = (async () => {
+  // oxlint-disable-next-line no-unmodified-loop-condition
+  while (pushing) await Promise.all([visit(), sleep(500)]);
+})();
+
+const show = async (name) => {
+  const report = await server.report();
+  const sizes = Object.entries(report.megabytes).map(
+    ([each, size]) => `${each} ${Math.round(size)}`,
+  );
+  console.log(`${name}, in MB: ${sizes.join(', ')}`);
+  return report;
+};
+await show('At rest');
+await holdOn();
+await show('With work held');
+await Promise.all(fillTheHeap());
+const { shares } = await show('With the heap filled');
+await sendLargeBodies();
+await show('After large bodies');
+await Promise.all([...fillTheBuffers(), sendLargeBodies()]);
+pushing = false;
+await visiting;
+const visits = await visit();
+assert.ok(await openSession(send, '/mcp', user('newcomer')), 'A new user got no MCP session.');
+const { decisions, megabytes } = await show('With the buffers filled');
+console.log(shares, decisions);
+
+const { peakResident } = megabytes;
+assert.ok(peakResident < MAX_RESIDENT_MB, `The process took ${Math.round(peakResident)} MB.`);
+const mebibytes = { idempotency: 24, turns: 8, logs: 24, flood: 19, harness: 12, mcp: 16 };
+for (const [name, limit] of Object.entries(mebibytes)) {
+  const part = shares[name].bytes / (limit * MIB);
+  assert.ok(part > 0.9 && part < 1.1, `The share "${name}" was at ${part} of its stated size.`);
+}
+for (const code of [
+  'too_many_turns',
+  'too_many_bodies',
+  'identity_limit_reached',
+  'session_limit_reached',
+]) {
+  const met = Object.keys(decisions).some((name) => name.endsWith(` ${code}`));
+  assert.ok(met, `Nothing met the limit of ${code}.`);
+}
+console.log(`The light user was served in all ${visits} visits.`);
+close();
+await server.terminate();
