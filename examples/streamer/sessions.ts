@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { eventStream, type Registry, turnGuard } from 'sessionward';
 import { type Directory, RENEW_MS } from './directory.js';
@@ -79,9 +78,6 @@ export class Sessions {
     const live = [...this.#live.values()];
     for (const { session } of live) session.end('shutdown');
     await Promise.all(live.map(({ cleanedUp }) => cleanedUp));
-    // Closing the registry cuts viewers off, so they get a second to read the last event.
-    const watched = () => live.some(({ session }) => session.events.viewerCount > 0);
-    for (let waited = 0; waited < 1000 && watched(); waited += 20) await sleep(20);
   }
 
   /** An outage is logged by the client, and the next renewal makes up for it. */

@@ -96,7 +96,7 @@ describeRedis('two streamers on one Redis', () => {
         const ORIGIN = `https://127.0.0.1:${port}`;
         const [one, two] = await startTwo({ ORIGIN, LOG_LEVEL: 'debug' });
         stopProxy = await startProxy(port, [one, two]);
-        const { id } = await one.newSession();
+        const { id, events } = await one.newSession();
         const { page, button, see, texts, submit } = await open(`${ORIGIN}/#token=${TOKEN}`, {
           ignoreHTTPSErrors: true,
         });
@@ -116,6 +116,7 @@ describeRedis('two streamers on one Redis', () => {
         await button('Approve').click();
         await see('.tool.good', /Bash.*v\d+/);
         expect(await one.closed).toEqual([0, null]);
+        expect(await events.next('end')).toMatchObject({ reason: 'shutdown' });
         await see('.note', 'The server shut down.');
         await see('#standing', 'starts a new session');
 

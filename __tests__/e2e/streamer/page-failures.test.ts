@@ -128,6 +128,30 @@ describeWith('chromium', 'when things go wrong in Chromium', () => {
     expect(await list()).toMatchObject([{ id: session.id }]);
   });
 
+  test('Approve, Stop and Delete each say when they failed, and work the next time', async () => {
+    const { page, button, see, gone, texts, submit, list } = await start();
+    async function failOnce(name, slot) {
+      const isRead = (route) => route.request().method() === 'GET';
+      await page.route('**/api/**', (route) => (isRead(route) ? route.continue() : route.abort()));
+      await button(name).click();
+      await see(slot, 'No answer came');
+      await page.unrouteAll({ behavior: 'wait' });
+    }
+    await submit('run');
+    await button('Approve').waitFor();
+    await failOnce('Stop', '#send-message');
+    await failOnce('Approve', '.approval');
+    await button('Approve').click();
+    await gone('#send-message p');
+    expect(await texts('.message p')).toEqual([]);
+
+    await button('Delete session').click();
+    await failOnce('Delete$', '#confirm');
+    await button('Delete$').click();
+    await gone('#confirm');
+    expect(await list()).toEqual([]);
+  });
+
   test('a refusal covers no button, and goes when its cause does', async () => {
     const { page, button, box, see, gone, submit, call, session } = await start({
       MAX_SESSIONS: '1',

@@ -80,7 +80,7 @@ export async function refresh() {
   timer ??= setTimeout(() => void refresh(), POLL_MS);
 
   const outage = list instanceof NoAnswer ? 'server unreachable' : 'server unavailable';
-  Object.assign(byId('outage'), { textContent: `${outage}, retrying`, hidden: !!list.sessions });
+  Object.assign(byId('outage'), { textContent: outage, hidden: !!list.sessions });
   if (list.sessions) await drawList(list);
   drawCurrent();
 }
