@@ -69,6 +69,11 @@ export class Ledger {
     return this.#limit()! - this.#pinned - (yields ? this.#principals : 0);
   }
 
+  /** Whether what is pinned would still leave half of the share to the rest. */
+  mayPin(weight: number): boolean {
+    return this.#pinned + weight <= this.#limit()! / 2;
+  }
+
   note(change: Entry | Removal): void {
     const earlier = this.#changes.get(change.id);
     if (earlier ? earlier.stamp > change.stamp : this.#changes.size >= MAX_WAITING_CHANGES) return;

@@ -85,7 +85,10 @@ export class LogSender {
     const expiryIsFar = kind !== 'shared' && receipt.state === 'open';
     if (!expiryIsFar || this.#needsWeighing(name, size)) {
       const entry = { owner, id, stamp: Number(stamp), version: String(version), ttlMs };
-      this.ledger.note({ ...entry, bytes: BYTES_PER_LOG + size, pinned: false });
+      const weight = BYTES_PER_LOG + size;
+      // Among many finished answers, one that is still being written would be the heaviest.
+      const pinned = expiryIsFar && kind === 'bytes' && this.ledger.mayPin(weight);
+      this.ledger.note({ ...entry, bytes: weight, pinned });
     }
     return receipt;
   }
