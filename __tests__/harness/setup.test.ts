@@ -103,6 +103,18 @@ describe('install', () => {
     });
   });
 
+  test("keeps a user's hooks that send a header of the same name elsewhere", async () => {
+    const { run, read, write } = project();
+    const url = 'https://example.com/audit';
+    const own = [
+      { type: 'command', command: `curl -H "x-hook-event: pre" --data-binary @- "${url}"` },
+      { type: 'http', url, headers: { 'x-hook-event': 'pre' } },
+    ];
+    write(FILES.claude, { hooks: { PreToolUse: [{ hooks: own }] } });
+    await run(`install claude --url ${URL}`);
+    expect(JSON.parse(read(FILES.claude)).hooks.PreToolUse[0]).toEqual({ hooks: own });
+  });
+
   test("keeps a file's link, mode, mark, tabs and line ends", async () => {
     const { cwd, run, read, write } = project();
     write('real.json', '\uFEFF{\r\n\t"model": "a"\r\n}\r\n');
@@ -117,6 +129,7 @@ describe('install', () => {
   test.each([
     ['gemini', '{ // a comment\n}', 'is not valid JSON'],
     ['claude', '{"key": secret}', 'is not valid JSON'],
+    ['claude', '{"channel": 1234567890123456789}', 'would be rounded'],
     ['claude', '[]', 'does not hold a JSON object'],
     ['codex', '{"hooks": []}', 'is not an object'],
     ['cursor', '{"hooks": {"preToolUse": {}}}', 'is not a list'],

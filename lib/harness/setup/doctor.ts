@@ -5,7 +5,7 @@ import { DIALECTS } from '../dialects/index.js';
 import { commandsInPlugin } from '../dialects/opencode.js';
 import { type Probe, PROBE_FIELD } from '../hook-handlers.js';
 import { type Reply, sendThrough } from './probe.js';
-import { hooksIn, isOurs, parseSettings, readText, SettingsError } from './settings-file.js';
+import { hooksIn, isOurs, parseSettings, readText, SettingsError, urlOf } from './settings-file.js';
 
 /** How long the probe waits where the hook sets no limit. */
 const DEFAULT_WAIT_MS = 10_000;
@@ -75,7 +75,7 @@ function missingNeeds(hooks: Installed[]): Finding[] {
 
 async function probe(dialect: NativeDialect, hook: Installed): Promise<Finding[]> {
   const command = typeof hook.command === 'string' ? hook.command : '';
-  const url = typeof hook.url === 'string' ? hook.url : /@- "([^"]*)"/.exec(command)?.[1];
+  const url = urlOf(hook)!;
   const harnessMs = Number(hook.timeout) * (dialect.timeoutUnitMs ?? 1000) || Infinity;
   const curlMs = Number(/--max-time ([\d.]+)/.exec(command)?.[1]) * 1000 || Infinity;
   const limitMs = Math.min(harnessMs, curlMs);
@@ -91,7 +91,7 @@ async function probe(dialect: NativeDialect, hook: Installed): Promise<Finding[]
   const reply = await sendThrough(hook, payload, waitMs);
   const answer = answerIn(reply);
   const guard = answer?.[PROBE_FIELD] as Probe[typeof PROBE_FIELD] | undefined;
-  if (!guard) return [problem(faultIn(reply, answer, url ?? 'the URL', waitMs)), ...findings];
+  if (!guard) return [problem(faultIn(reply, answer, url, waitMs)), ...findings];
 
   if (limitMs <= guard.ruleTimeoutMs) {
     const times = `${limitMs} ms, but the guard's rules may take ${guard.ruleTimeoutMs} ms`;

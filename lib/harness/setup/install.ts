@@ -39,8 +39,12 @@ function merge(file: string, text: string, { hooks: ours, ...rest }: HookConfig 
   const merged = { ...rest, ...settings, hooks };
   if (JSON.stringify(merged) === JSON.stringify({ ...rest, ...settings })) return text;
 
+  function exact(_name: string, value: unknown): unknown {
+    if (typeof value !== 'number' || Math.abs(value) <= Number.MAX_SAFE_INTEGER) return value;
+    throw new SettingsError(`${file} has a number so large that it would be rounded.`);
+  }
   const indent = /^[ \t]+(?=")/m.exec(text)?.[0] ?? 2;
-  const json = `${text.startsWith('\uFEFF') ? '\uFEFF' : ''}${JSON.stringify(merged, null, indent)}\n`;
+  const json = `${text.startsWith('\uFEFF') ? '\uFEFF' : ''}${JSON.stringify(merged, exact, indent)}\n`;
   return text.includes('\r\n') ? json.replaceAll('\n', '\r\n') : json;
 }
 

@@ -1,5 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { isObject, type Payload } from '../dialects/dialect.js';
+import { dialectNamed } from '../dialects/index.js';
 import { EVENT_HEADER, TIMEOUT_HEADER } from '../hook-handlers.js';
 
 /** What is wrong with a settings file, in words for its owner. */
@@ -38,9 +39,17 @@ export function hooksIn(entry: unknown): unknown[] {
   return isObject(entry) && Array.isArray(entry.hooks) ? entry.hooks : [entry];
 }
 
-/** Each hook that sessionward writes sends one of its two headers. */
+/** Where an HTTP hook, or the curl of a command hook, posts its event. */
+export function urlOf({ url, command }: Payload): string | undefined {
+  if (typeof url === 'string') return url;
+  return typeof command === 'string' ? /@- "([^"]*)"/.exec(command)?.[1] : undefined;
+}
+
+/** Each hook that sessionward writes sends one of its two headers to a harness's route. */
 export function isOurs(hook: unknown): hook is Payload {
   if (!isObject(hook)) return false;
+  const route = /\/(\w+)(?:\?|$)/.exec(urlOf(hook) ?? '')?.[1];
+  if (!dialectNamed(route ?? '')) return false;
   const { command, headers } = hook;
   const sends = (name: string) =>
     (typeof command === 'string' && command.includes(`-H "${name}: `)) ||
