@@ -73,6 +73,11 @@ test.each([
   ['cd ../project2 && npm test', false],
   ['npm --prefix ../other test', false],
   ['npm --prefix=/other test', false],
+  ['env -C ../other npm test', false],
+  ['uv run --directory ../other timeout 60 npm test', false],
+  ['env -C packages/a npm test', true],
+  ['cd /tmp && bash -c "cd ~/project && npm test"', true],
+  ['pushd ../other; pushd ../project; popd; npm test', false],
   ['cd "$other" && npm test', false],
 ])('%j runs in the project: %s', async (line, inside) => {
   expect(await opens(line)).toBe(inside);

@@ -9,7 +9,10 @@ export const PATHS_TOO_LONG = new Refusal(
 );
 const PATH_FIELDS = ['file_path', 'filePath', 'notebook_path', 'absolute_path', 'dir_path', 'path'];
 /** These name a file only in a tool that writes, such as an MCP file server's `move_file`. */
-const WRITTEN_FIELDS = [...PATH_FIELDS, 'target_file', 'relative_path', 'source', 'destination'];
+const WRITTEN_FIELDS = PATH_FIELDS.concat(
+  ['file', 'filepath', 'filename', 'file_name', 'fileName', 'target_file', 'TargetFile'],
+  ['relative_path', 'source', 'destination'],
+);
 const PATH_LIST_FIELDS = ['paths', 'include'];
 const PATCH_HEADER = /^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):([^\n]*)/;
 const DIFF_HEADER = /^--- (?:a\/)?([^\t\n]+)(?:\t.*)?\n\+\+\+ (?:b\/)?([^\t\n]+)/gm;

@@ -103,6 +103,8 @@ function kindIn(kinds: ToolKinds, { name, server, otherNames = [] }: NamedTool) 
 function guessKind(name: string, input: Payload): ToolKind | undefined {
   if (patchIn(input)?.trimStart().startsWith('*** Begin Patch')) return 'write';
   if (pathsInInput(input, true).length > 0) {
+    // Anthropic's text editor is one tool for both reading and writing.
+    if (input.command === 'view') return undefined;
     const parts = name
       .replace(/[a-z](?=[A-Z])/g, '$& ')
       .toLowerCase()

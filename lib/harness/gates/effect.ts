@@ -1,6 +1,7 @@
 import { idOf } from '../../registry/identity.js';
 import type { Call, Step } from '../call.js';
 import { resolvePath } from '../paths.js';
+import type { Project } from '../project.js';
 import type { ShellCommand } from '../shell/commands.js';
 import { isUnknown } from '../shell/places.js';
 import type { CompiledGate, Run } from './gate.js';
@@ -28,6 +29,8 @@ const PREFERENCE: Run['needs'][] = [
   'elsewhere',
   'unclear',
 ];
+/** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
+const MAX_WRAPPER_WORDS = 16;
 const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory))(?:=(.*))?$/s;
 
 /**
@@ -114,11 +117,21 @@ function needsOf(call: Call, { matcher, step, index, fit }: Hit, lastCloser?: Hi
   const { command, change } = step;
   // Such a tool may succeed whatever became of its command.
   if (fit === 'maybe' || (command && call.used.guessed && !matcher.anyOutcome)) return 'unclear';
-  if (command && !change && !call.setting.project.contains(folderOf(command))) return 'elsewhere';
+  if (command && !change && !runsIn(call.setting.project, command)) return 'elsewhere';
   if (fit === 'partial') return 'partial';
   if (lastCloser && !(command && lastCloser.index < index)) return 'stale';
   if (matcher.anyOutcome) return 'no-failure';
   return command && !command.proven ? 'unproven' : 'success';
+}
+
+/** A wrapper may send its command elsewhere, as `env -C ../other` does. */
+function runsIn(project: Project, command: ShellCommand): boolean {
+  for (let wrapper = command.parent; wrapper; wrapper = wrapper.parent) {
+    const words = wrapper.words.slice(0, MAX_WRAPPER_WORDS);
+    const folder = folderOf({ ...wrapper, words });
+    if (folder !== wrapper.folder && !project.contains(folder)) return false;
+  }
+  return project.contains(folderOf(command));
 }
 
 /** Where a command works, as in `npm --prefix ../other test`. */

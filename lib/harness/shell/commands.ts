@@ -293,10 +293,11 @@ class LineReader {
 
   /** In a subshell, whose folder and options end with it. */
   #apart(visit: () => void): void {
-    const { folder } = this.#places;
+    const { folder, pushed } = this.#places;
     const failures = this.#failures;
     visit();
     this.#places.folder = folder;
+    this.#places.pushed = pushed;
     this.#failures = failures;
   }
 

@@ -16,6 +16,11 @@ const ONLY_EXPANSION = /^(?:\.\/)?(?:\$[\w@*]+|\$\{[^}]*\}|\$\(.*\)|`.*`|\{\})$/
 const NO_FILE = /^(?:\/dev\/(?!shm\/)|\/proc\/self\/fd\/|>\(|(?:-|nul|\$null)$)/i;
 const HOME = /^(?:\/root|(?:[a-z]:)?\/(?:home|Users)\/[^/]+)(?=\/|$)/i;
 
+interface Pushed {
+  folder: string;
+  earlier: Pushed | undefined;
+}
+
 /** Ends the reading of a line, from however deep in its tree. */
 export class PastLimit extends Error {
   constructor(readonly refusal: Refusal) {
@@ -30,6 +35,8 @@ export function isUnknown(path: string): boolean {
 
 /** Follows a line's `cd` and its plain variables, to tell where its paths lead. */
 export class Places {
+  /** The folders that `pushd` has left, the latest first. */
+  pushed: Pushed | undefined;
   #previous = UNKNOWN_FOLDER;
   #placedLength = 0;
   #variables: Map<string, string | undefined> | undefined;
@@ -44,9 +51,13 @@ export class Places {
     if (program === 'find') this.assign('{}', `${words[1]}/$found`);
     if (!CHANGES_FOLDER.has(program)) return;
     const word = words.find((each, index) => index > 0 && !isOption(each)) ?? '~';
-    const returns = word === '-' || program.startsWith('pop');
-    const next = returns ? this.#previous : this.#locate(this.#expand(word));
+    let next = word === '-' ? this.#previous : this.#locate(this.#expand(word));
     this.#previous = this.folder ?? '.';
+    if (program.startsWith('push')) this.pushed = { folder: this.#previous, earlier: this.pushed };
+    if (program.startsWith('pop')) {
+      next = this.pushed?.folder ?? UNKNOWN_FOLDER;
+      this.pushed = this.pushed?.earlier;
+    }
     this.folder = next.length > MAX_FOLDER_LENGTH ? UNKNOWN_FOLDER : next;
   }
 

@@ -42,6 +42,7 @@ const PREFIXES = new Map<string, Prefix>(
     nice: { valued: /^-n$|^--adjustment$/ },
     nohup: {},
     'npm exec': NPX,
+    'npm x': NPX,
     npx: NPX,
     'pnpm dlx': NPX,
     'pnpm exec': NPX,

@@ -59,7 +59,8 @@ const FILE_TOOLS = tableOf({
   'tee sponge': {
     changes: ({ operands }) => operands.map((path) => ({ how: 'write', path, output: true })),
   },
-  'cp ln install': { valued: /^-[tmogS]$/, unless: /^-d$/, changes: copied },
+  'cp ln': { valued: /^-[tS]$/, changes: copied },
+  install: { valued: /^-[tmogS]$/, unless: /^-d$/, changes: copied },
   rsync: { valued: /^-e$|^--(?:ex|in)clude$/, unless: /^-[a-z]*n/, changes: copied },
   mv: { valued: /^-[tS]$/, changes: moved },
   'set-content add-content clear-content new-item out-file tee-object': cmdlet('write'),
@@ -105,11 +106,7 @@ const OTHER_TOOLS = tableOf({
   'apply_patch applypatch': {
     changes: ({ operands, stdin }) => each('write', pathsInPatch(operands[0] ?? stdin ?? '')),
   },
-  patch: {
-    valued: /^-[ipdoF]$/,
-    changes: ({ operands, stdin = '' }) =>
-      each('write', operands.length > 0 ? operands.slice(0, 1) : pathsInDiff(stdin)),
-  },
+  patch: { valued: /^-[ipdoF]$|^--directory$/, changes: patched },
   'git:apply': {
     unless: PATCH_REPORT,
     changes: ({ stdin = '' }) => each('write', pathsInDiff(stdin)),
@@ -249,6 +246,13 @@ function under(folder: string, changes: Change[]): Change[] {
 
 function moved(args: Arguments): Change[] {
   return each('remove', sourcesOf(args)).concat(copied(args));
+}
+
+function patched(args: Arguments): Change[] {
+  const { operands, stdin = '' } = args;
+  const changes = each('write', operands.length > 0 ? operands.slice(0, 1) : pathsInDiff(stdin));
+  const [folder] = valuesOf(args, /^-d$|^--directory$/);
+  return folder === undefined ? changes : under(folder, changes);
 }
 
 function checkedOut(args: Arguments): Change[] {
