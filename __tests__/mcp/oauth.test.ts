@@ -251,6 +251,14 @@ test('with verifyToken too, that checks the token and the issuer is never asked'
   expect(issuer.fetches).toBe(0);
 });
 
+test('scopes that verifyToken gives as one text are read as whole words', async () => {
+  const { url, statusOf } = await setUpOAuth({
+    verifyToken: (token) => ({ principal: 'ann', scopes: token.replace('+', ' ') }),
+  });
+  expect(await Promise.all(['read:own', 'write+read'].map(statusOf))).toEqual([403, 200]);
+  expect(await challengeOf(initialize(url, bearer('own')))).toContain('scope="own read"');
+});
+
 describe.each([
   ['with oauth', {}],
   ['alone', { oauth: undefined }],

@@ -4,7 +4,7 @@ import type { DecisionCode } from '../codes.js';
 import { Refusal } from '../refusal.js';
 import type { Grant } from '../registry/bearer.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
-import { verifiedTokenOf } from './oauth/claims.js';
+import { scopesOf, verifiedTokenOf } from './oauth/claims.js';
 import type { McpSettings } from './options.js';
 import { isObject } from './protocol.js';
 
@@ -71,7 +71,7 @@ function withScopes(auth: Record<string, unknown>): Partial<AuthInfo> {
 
 /** Without one, the v2 SDK skips its per-tool scope checks. */
 export function authInfoOf({ token, claims }: Grant, caller: Caller): AuthInfo {
-  return distinct({ ...claims, token, scopes: [...(claims.scopes ?? [])] }, caller);
+  return distinct({ ...claims, token, scopes: scopesOf(claims) }, caller);
 }
 
 /**

@@ -5,6 +5,7 @@ import { Refusal } from '../../refusal.js';
 import { bearerCheck, type Grant, type VerifyToken } from '../../registry/bearer.js';
 import type { Core } from '../../registry/core.js';
 import { bearerChallenge, insufficientScope, WELL_KNOWN } from '../refusals.js';
+import { scopesOf } from './claims.js';
 import { Issuer, isSecure } from './issuer.js';
 
 export interface McpOAuthOptions {
@@ -68,8 +69,9 @@ export class ResourceServer {
       const headers = bearerChallenge({ realm: 'mcp', error }, scopes, resourceMetadataUrl);
       return new Refusal(grant.code, grant.detail, { headers });
     }
-    const claims = { resource: this.#resource, ...grant.claims, resourceMetadataUrl };
-    if (scopes.every((scope) => claims.scopes?.includes(scope))) {
+    const held = scopesOf(grant.claims);
+    const claims = { resource: this.#resource, ...grant.claims, scopes: held, resourceMetadataUrl };
+    if (scopes.every((scope) => held.includes(scope))) {
       return { ...grant, claims: claims as unknown as Grant['claims'] };
     }
     return insufficientScope({ scopes }, claims);
