@@ -89,13 +89,14 @@ test('a browser gets through authentication that is in front, and can read its 4
 });
 
 test.each([
-  ['127.0.0.1:3000', 'true'],
-  ['mcp.example', undefined],
-])('by default, a local page may send cookies to %s: %s', async (Host, allowed) => {
+  [{ Host: '127.0.0.1:3000' }, 'true'],
+  [{ Host: 'mcp.example' }, undefined],
+  [{ Host: '127.0.0.1:3000', 'X-Forwarded-For': '203.0.113.7' }, undefined],
+])('by default, a local page may send cookies to %j: %s', async (target, allowed) => {
   const { origin } = await setUp();
   const { headers } = await supertest(origin)
     .options('/mcp')
-    .set({ Host, Origin: 'http://localhost:5173' });
+    .set({ ...target, Origin: 'http://localhost:5173' });
   expect(headers['access-control-allow-credentials']).toBe(allowed);
 });
 

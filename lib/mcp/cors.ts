@@ -3,10 +3,11 @@ import type { McpSettings } from './options.js';
 import { SESSION_METHODS } from './protocol.js';
 
 const EXPOSED = 'Mcp-Session-Id, WWW-Authenticate, Retry-After';
+const PROXY_HEADERS = ['forwarded', 'x-forwarded-for', 'x-forwarded-host', 'x-real-ip'];
 
 /** Lets a page whose origin is allowed read the answer. False for any other page. */
 export function allowBrowser(settings: McpSettings, req: Request, res: Response): boolean {
-  const { origin, host } = req.headers;
+  const { origin } = req.headers;
   if (origin === undefined) return true;
   if (!settings.allowsOrigin(req)) return false;
   res.vary('Origin');
@@ -15,10 +16,16 @@ export function allowBrowser(settings: McpSettings, req: Request, res: Response)
     res.append('Access-Control-Expose-Headers', EXPOSED);
   }
   // By default any local page may call. It must not get the user's cookies for a remote server.
-  if (settings.namesOrigins || settings.allowsOrigin(req, `http://${host}`)) {
+  if (settings.namesOrigins || isLocal(settings, req)) {
     res.setHeader('Access-Control-Allow-Credentials', 'true');
   }
   return true;
+}
+
+/** A proxy may put its upstream's loopback address in `Host`, as nginx does by default. */
+function isLocal({ allowsOrigin }: McpSettings, req: Request): boolean {
+  const proxied = PROXY_HEADERS.some((name) => name in req.headers);
+  return !proxied && allowsOrigin(req, `http://${req.headers.host}`);
 }
 
 export function answerPreflight(req: Request, res: Response): void {
