@@ -2,6 +2,7 @@ import { setTimeout as delay } from 'node:timers/promises';
 import type { Request, Response } from 'express';
 import { type JsonBodyReader, jsonBodyReader } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
+import { closeConnectionAfter } from '../http/respond.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { budgetOwnerOf } from '../registry/caller.js';
 import type { Dropped, OwnerName, Part, SessionName, Snapshot } from '../registry/core.js';
@@ -265,9 +266,12 @@ function bytesOf({ headers }: Request, post: Post): number {
   return declared ? Number(declared) : (jsonOf(post)?.length ?? 0);
 }
 
-/** `server.close()` ends only the connections that are idle then. The rest would hold the process. */
+/**
+ * No connection may hold up a shutdown. One that was promised to its client before the shutdown
+ * began stays for a moment, so that a request that is on its way gets an answer and not a reset.
+ */
 function letGoOfConnection({ core }: McpSettings, req: Request, res: Response): void {
   if (req.httpVersionMajor !== 1) return;
-  if (core.draining) res.setHeader('Connection', 'close');
+  if (core.draining) closeConnectionAfter(res);
   else res.on('finish', () => core.draining && req.socket.setTimeout(LAST_KEEP_ALIVE_MS));
 }
