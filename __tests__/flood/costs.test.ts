@@ -96,6 +96,29 @@ describe('with two guards', () => {
     await call().expect(200);
   });
 
+  test('settling a request that the second refused credits the first no more', async () => {
+    const onBlocked = async (req, res) => {
+      await req.flood.settle(0);
+      res.sendStatus(429);
+    };
+    const quota = { per: 'principal', blockAfter: 1000, cost: 100 };
+    const { call, used } = setUp(quota, { ...burst, onBlocked });
+    await call().expect(200);
+    await call().expect(429);
+    expect(await used()).toEqual([100, 1]);
+  });
+
+  test('a request that onBlocked lets through can be settled', async () => {
+    const quota = { per: 'principal', blockAfter: 1000, cost: 100 };
+    const onBlocked = (_req, _res, next) => next();
+    const { call, served, used } = setUp(quota, { ...burst, onBlocked });
+    await call();
+    await served[0].settle(0);
+    await call().expect(200);
+    await served[1].settle(30);
+    expect(await used()).toEqual([30, 1]);
+  });
+
   test('a request that onBlocked lets through is charged to the first after all', async () => {
     const { call, used } = setUp(hourly, { ...burst, onBlocked: (_req, _res, next) => next() });
     await call();
@@ -110,6 +133,16 @@ describe('with two guards', () => {
     await served[0].settle(250);
     expect(await used()).toEqual([1, 250, 250]);
   });
+});
+
+test('retries that the budget refused do not make a call a repeat', async () => {
+  const { call, clock } = setUp({ blockAfter: 1, repeatLimit: 2 });
+  await call({ query: 'first' }).expect(200);
+  for (let attempt = 0; attempt < 3; attempt += 1) {
+    expect((await call({ query: 'second' })).body.code).toBe('agent_limit_reached');
+  }
+  clock.advance(60_000);
+  await call({ query: 'second' }).expect(200);
 });
 
 test('a body that the guard has not seen whole is never taken for a repeat', async () => {

@@ -85,8 +85,13 @@ export class Guard {
     if (counted) return meter.judge(call, counted);
 
     const repeats = this.#repeats ? await this.#repeats.count(caller, key, input) : 1;
-    if (repeats <= (settings.repeatLimit ?? 1)) return meter.judge(call, await meter.count(call));
-    return meter.judge(call, await meter.count(call, 0, false), repeats);
+    if (repeats > (settings.repeatLimit ?? 1)) {
+      return meter.judge(call, await meter.count(call, 0, false), repeats);
+    }
+    const reading = meter.judge(call, await meter.count(call));
+    // The refusal tells the agent to retry, and the call has given it no result to use.
+    if (reading.refusal !== undefined) await this.#repeats?.uncount(caller, key, input);
+    return reading;
   }
 
   async #callOf(source: CallerLike, cost: number | undefined): Promise<Metered> {

@@ -127,28 +127,16 @@ export class Meter {
   }
 
   decisionOf(payment: Payment): FloodDecision {
-    return new Decision(payment.decision, async (cost) => {
-      checkedCost(cost);
-      const { spent } = payment;
-      payment.spent = undefined;
-      if (spent) await this.adjust(spent, cost - spent.charge.cost);
-    });
+    return new Decision(payment.decision, async (cost) => this.#settle(payment, checkedCost(cost)));
   }
 
-  /**
-   * Changes what a call has spent. A credit goes only to the windows that the call was charged to.
-   * More goes to whichever are open now, or a call that outlasts its window would be nearly free.
-   */
-  async adjust({ charge, windows }: NonNullable<Payment['spent']>, change: number): Promise<void> {
-    const { core } = this.settings;
-    if (change < 0) return core.counters.refund(charge, windows, -change);
-    if (change === 0) return;
-    const now = core.now();
-    const { label, remainingMs: windowMs } = periodOf(this.settings, now);
-    const inPeriod = (key: string) => key.replace(/\t[^\t]*/, `\t${label}`);
-    const ceiling = charge.ceiling && { key: inPeriod(charge.ceiling.key), limit: Infinity };
-    const more = { key: inPeriod(charge.key), cost: change, limit: Infinity, windowMs, ceiling };
-    await core.counters.charge({ ...charge, ...more }, now);
+  /** Refunds a call, which then has nothing to settle. Resolves to the way to charge it again. */
+  async takeBack(payment: Payment): Promise<() => Promise<void>> {
+    const charge = payment.spent?.charge;
+    await this.#settle(payment, 0);
+    return async () => {
+      if (charge) payment.spent = await this.#spendNow(charge, charge.cost);
+    };
   }
 
   /** The level that has the least left. */
@@ -175,6 +163,32 @@ export class Meter {
       return caller.session === undefined || counter.session === caller.session;
     };
     return this.settings.core.counters.drop(budgetOwnerOf(caller), matches);
+  }
+
+  /**
+   * A credit goes only to the windows that the call was charged to. More goes to whichever are open
+   * now, or a call that outlasts its window would be nearly free.
+   */
+  async #settle(payment: Payment, cost: number): Promise<void> {
+    if (!payment.spent) return;
+    const { charge, windows } = payment.spent;
+    payment.spent = undefined;
+    const change = cost - charge.cost;
+    if (change < 0) await this.settings.core.counters.refund(charge, windows, -change);
+    if (change > 0) await this.#spendNow(charge, change);
+  }
+
+  /** Adds to the counters of an earlier charge, in the present period and whatever their limits. */
+  async #spendNow(earlier: Charge, cost: number): Promise<Payment['spent']> {
+    const { core } = this.settings;
+    const now = core.now();
+    const { label, remainingMs: windowMs } = periodOf(this.settings, now);
+    const inPeriod = (key: string) => key.replace(/\t[^\t]*/, `\t${label}`);
+    const ceiling = earlier.ceiling && { key: inPeriod(earlier.ceiling.key), limit: Infinity };
+    const key = inPeriod(earlier.key);
+    const charge = { ...earlier, key, cost, limit: Infinity, windowMs, ceiling };
+    const { windows } = await core.counters.charge(charge, now);
+    return { charge, windows };
   }
 
   #weighs({ cost }: Terms): boolean {

@@ -70,7 +70,9 @@ export class Middleware {
   ) {
     const { onBlocked } = this.guard.settings;
     // A refused request spends nothing, at the guards that it has passed either.
-    await adjustAll(earlier, -1);
+    const undoers = await Promise.all(
+      earlier.map((pass) => pass.guard.meter.takeBack(pass.reading.payment)),
+    );
     if (res.headersSent) return undefined;
     for (const pass of earlier) pass.fields.rewrite(res, pass.reading, reading);
 
@@ -79,23 +81,15 @@ export class Middleware {
     if (!onBlocked) return sendProblem(res, refusal);
     setRefusalHeaders(res, refusal);
     return onBlocked(req, res, (error?: unknown) => {
-      if (!error) {
-        stoppedRequests.delete(req);
-        void adjustAll(earlier, 1);
-      }
-      next(error);
+      if (error) return next(error);
+      stoppedRequests.delete(req);
+      void Promise.all(undoers.map((chargeAgain) => chargeAgain())).then(() => next(), next);
     });
   }
 
   #sharesBudget({ guard: { settings } }: Pass): boolean {
     return settings.id === this.guard.settings.id && settings.core === this.guard.settings.core;
   }
-}
-
-function adjustAll(all: Pass[], sign: 1 | -1): Promise<unknown> {
-  const adjust = async ({ guard, reading: { payment } }: Pass) =>
-    payment.spent && guard.meter.adjust(payment.spent, sign * payment.spent.charge.cost);
-  return Promise.all(all.map(adjust));
 }
 
 /** The last guard's figures, unless it would hide an earlier one's soft cap from the handler. */
