@@ -2,7 +2,15 @@ import { once } from 'node:events';
 import { describe, expect, test } from '@jest/globals';
 import express from 'express';
 import { floodGuard, idempotencyKey } from 'sessionward';
-import { chatApp, disconnect, eventually, onEachStore, runsAnew, streaming } from './chat-app.js';
+import {
+  ANN,
+  chatApp,
+  disconnect,
+  eventually,
+  onEachStore,
+  runsAnew,
+  streaming,
+} from './chat-app.js';
 
 const KEY = { key: 'k' };
 const keys = (options) => (registry) => [express.json(), idempotencyKey({ registry, ...options })];
@@ -46,6 +54,42 @@ onEachStore((instances) => {
       await Promise.all([once(res, 'close'), res.end('two')]);
       for (const app of [one, two]) expect((await app.prompt('hi', KEY).done).text).toBe('one;two');
     });
+  });
+
+  test.each(['whole', 'streamed', 'unfinished'])(
+    'endSession drops a keyed answer that is %s, in a session that only turnGuard knows',
+    async (kind) => {
+      const { one, two } = await instances({ before: keys() });
+      const client = one.prompt('hi', KEY);
+      const { res, turn } = await one.run(1);
+      if (kind !== 'whole') {
+        res.write('secret');
+        await two.resume().until('secret');
+      }
+      if (kind !== 'unfinished') {
+        res.end('secret');
+        await client.done;
+        expect((await two.prompt('hi', KEY).done).text).toContain('secret');
+      }
+      await two.registry.endSession(ANN);
+      await client.done;
+      for (const app of [one, two]) {
+        const resumed = await app.resume({ query: `?turn=${turn.id}` }).done;
+        expect(resumed.status).toBe(kind === 'unfinished' ? 204 : 409);
+      }
+      if (kind === 'unfinished') return;
+      expect((await two.prompt('hi', KEY).done).code).toBe('idempotency_not_replayable');
+    },
+  );
+
+  test.each([204, 201])('a keyed turn that answers %i at once is replayed', async (status) => {
+    const handler = (_req, res) => res.sendStatus(status);
+    const { one, two } = await instances({ before: keys(), handler });
+    const { text } = await one.prompt('hi', KEY).done;
+    for (const app of [one, two]) {
+      const replayed = { status, text, headers: { 'idempotent-replayed': 'true' } };
+      expect(await app.prompt('hi', KEY).done).toMatchObject(replayed);
+    }
   });
 
   test('a keyed failure frees the key and the session before its client has it', async () => {

@@ -115,7 +115,9 @@ export class Claim {
     const upload = this.#upload;
     const size = Buffer.byteLength(chunk);
     if (upload === undefined || size > this.lease.rules.maxResponseBytes) return this.lose();
-    if (!this.#log && size <= PAGE_BYTES) {
+    // A record's session is fixed when it is created, so only a log can belong to another.
+    const sameSession = this.lease.logSession === this.lease.work.session;
+    if (!this.#log && size <= PAGE_BYTES && sameSession) {
       const body = copyOf(chunk, size);
       return this.#finish({ state: 'done', token, request, head, upload, body });
     }

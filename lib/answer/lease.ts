@@ -72,6 +72,8 @@ export class Lease {
   readonly request: string;
   /** False once the record is another's, or its session has ended. */
   held = true;
+  /** The session whose end deletes the log. A turn's may be one that its key knows nothing of. */
+  logSession: string | undefined;
   readonly #startedAt: number;
 
   constructor(
@@ -83,6 +85,7 @@ export class Lease {
   ) {
     this.token = `${core.instanceId}:${++serial}`;
     this.request = work.request;
+    this.logSession = work.session;
     this.#startedAt = core.store.shared ? performance.now() : Infinity;
   }
 
@@ -117,7 +120,7 @@ export class Lease {
   }
 
   openLog(): LogWriter {
-    const { session, tenant } = this.work;
+    const [session, tenant] = [this.logSession, this.work.tenant];
     // With no record, only the duplicates that were waiting already can find it.
     const ttlMs = this.held ? this.rules.ttlMs : GRACE_MS;
     const maxBytes = this.rules.maxResponseBytes;

@@ -75,7 +75,8 @@ export class Upkeep implements Part {
 
   endSession(dropped: Dropped): void {
     for (const claim of this.#unsettled.keys()) {
-      if (isDropped(claim.lease.work, dropped)) claim.disown();
+      const { work, logSession: session } = claim.lease;
+      if (isDropped(work, dropped) || isDropped({ ...work, session }, dropped)) claim.disown();
     }
   }
 

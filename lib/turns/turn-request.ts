@@ -111,6 +111,7 @@ export class TurnRequest {
       return claim.release();
     }
     if (settings.core.draining) recorder.onDrain();
+    claim.lease.logSession = turn.caller.session;
     req.turn = { id: turn.id, signal: turn.signal };
     new TurnResponse(turn, res, recorder).watch();
     if (!turn.stopped) next();
