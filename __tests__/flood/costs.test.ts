@@ -126,6 +126,14 @@ describe('with two guards', () => {
     expect(await used()).toEqual([2, 1]);
   });
 
+  test('settling reaches a shared budget that only the second gives a cost', async () => {
+    const quota = { name: 'tokens', per: 'principal', blockAfter: 1000 };
+    const { call, served, used } = setUp(quota, { ...quota, cost: 100 });
+    await call();
+    await served[0].settle(250);
+    expect(await used()).toEqual([250, 250]);
+  });
+
   test('settling reaches those that have a cost, whichever soft-capped', async () => {
     const quota = { per: 'principal', blockAfter: 1000, cost: 100 };
     const { call, served, used } = setUp({ softCapAfter: 0 }, { ...quota, resets: 'day' }, quota);
@@ -135,8 +143,11 @@ describe('with two guards', () => {
   });
 });
 
-test('retries that the budget refused do not make a call a repeat', async () => {
-  const { call, clock } = setUp({ blockAfter: 1, repeatLimit: 2 });
+test.each([
+  ['its own', [{ blockAfter: 1, repeatLimit: 2 }]],
+  ['a later', [{ repeatLimit: 2 }, { blockAfter: 1 }]],
+])('retries that %s budget refused do not make a call a repeat', async (_, guards) => {
+  const { call, clock } = setUp(...guards);
   await call({ query: 'first' }).expect(200);
   for (let attempt = 0; attempt < 3; attempt += 1) {
     expect((await call({ query: 'second' })).body.code).toBe('agent_limit_reached');

@@ -89,8 +89,9 @@ export class Guard {
       return meter.judge(call, await meter.count(call, 0, false), repeats);
     }
     const reading = meter.judge(call, await meter.count(call));
+    if (this.#repeats) reading.uncountRepeat = () => this.#repeats!.uncount(caller, key, input);
     // The refusal tells the agent to retry, and the call has given it no result to use.
-    if (reading.refusal !== undefined) await this.#repeats?.uncount(caller, key, input);
+    if (reading.refusal !== undefined) await reading.uncountRepeat?.();
     return reading;
   }
 

@@ -28,6 +28,8 @@ export interface Reading extends Verdict {
   count: Count;
   /** Why it is blocked, if it is. */
   code: 'agent_limit_reached' | 'principal_limit_reached' | 'repeat_limit_reached' | undefined;
+  /** Takes the call out of its agent's identical calls in a row, if it turns out not to run. */
+  uncountRepeat?: () => Promise<void>;
 }
 
 export interface FloodUsage {

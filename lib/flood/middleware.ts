@@ -73,6 +73,7 @@ export class Middleware {
     const undoers = await Promise.all(
       earlier.map((pass) => pass.guard.meter.takeBack(pass.reading.payment)),
     );
+    await Promise.all(earlier.map(async (pass) => pass.reading.uncountRepeat?.()));
     if (res.headersSent) return undefined;
     for (const pass of earlier) pass.fields.rewrite(res, pass.reading, reading);
 
@@ -98,7 +99,9 @@ function jointDecision(all: Pass[]): FloodDecision {
   const shown = decisions.findLast(({ softCapped, blocked }) => softCapped || blocked);
   // A real cost in tokens is not for a guard that counts calls.
   const weighing = all.filter(({ guard }) => guard.settings.cost !== undefined);
-  const settled = weighing.length > 0 ? weighing : all;
+  // Of guards that share a budget, only the first holds the charge.
+  const budgets = new Set(weighing.map(({ guard }) => guard.settings.id));
+  const settled = all.filter(({ guard }) => budgets.size === 0 || budgets.has(guard.settings.id));
   return new Decision(shown ?? decisions.at(-1)!, async (cost) => {
     await Promise.all(settled.map(({ reading }) => reading.decision.settle(cost)));
   });
