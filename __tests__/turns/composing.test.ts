@@ -69,7 +69,7 @@ onEachStore((instances) => {
       if (kind !== 'unfinished') {
         res.end('secret');
         await client.done;
-        expect((await two.prompt('hi', KEY).done).text).toContain('secret');
+        await two.prompt('hi', KEY).until('secret');
       }
       await two.registry.endSession(ANN);
       await client.done;
