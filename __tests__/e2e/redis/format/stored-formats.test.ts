@@ -12,6 +12,8 @@ const NEW = { status: 201, body: { release: 'this release' } };
 describe.each([
   ['version-1', startRedis],
   ['version-1-cluster', startCluster],
+  ['version-2', startRedis],
+  ['version-2-cluster', startCluster],
 ])('the fixture %s', (name, start) => {
   describeRedis('opens whole', () => {
     // Ahead of useRedis, which closes the app's client after each test.
