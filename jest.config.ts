@@ -9,23 +9,30 @@ const moduleNameMapper = {
 
 const project: Config = {
   roots: ['<rootDir>/__tests__', '<rootDir>/lib'],
-  testMatch: ['**/*.test.ts'],
   transform: { '\\.[jt]s$': ['@swc/jest', { jsc: { target: 'es2023' } }] },
   // These are ESM-only.
   transformIgnorePatterns: ['/node_modules/(?!(?:unbash|jose)/)'],
   moduleNameMapper,
 };
 
+const TEST = '.*\\.test\\.ts$';
+/** These start their own processes, or never touch Express. */
+const SLOW = ['/__tests__/e2e/', '/__tests__/store/(?!memory)'];
+const quick: Config = { ...project, testRegex: TEST, testPathIgnorePatterns: SLOW };
+
 const config: Config = {
   testTimeout: 20_000,
   projects: [
-    { ...project, displayName: 'express5' },
+    { ...quick, displayName: 'express5' },
     {
-      ...project,
+      ...quick,
       displayName: 'express4',
       moduleNameMapper: { ...moduleNameMapper, '^express$': 'express4' },
-      // These start their own processes or never touch Express.
-      testPathIgnorePatterns: ['/node_modules/', '/__tests__/e2e/', '/__tests__/store/'],
+    },
+    {
+      ...project,
+      displayName: 'slow',
+      testRegex: SLOW.map((folder) => folder + TEST),
     },
   ],
 };
