@@ -30,7 +30,7 @@ export function isSecure(url: string): boolean {
 }
 
 /** One spelling for a URL, whatever the case of its host and with or without a last slash. */
-export function canonical(url: unknown): string | undefined {
+function canonical(url: unknown): string | undefined {
   if (typeof url !== 'string' || !URL.canParse(url)) return undefined;
   return new URL(url).href.replace(/\/$/, '');
 }
