@@ -73,6 +73,8 @@ export function countDecisions(registry) {
 
 /** A megabyte is 2²⁰ bytes here, as it is in the limit of a container. */
 export function megabytesInUse() {
+  // The second collection waits for the buffers that the first found dead to be freed.
+  globalThis.gc();
   globalThis.gc();
   const { heapUsed, arrayBuffers } = process.memoryUsage();
   return { heap: heapUsed / 2 ** 20, buffers: arrayBuffers / 2 ** 20 };
