@@ -28,15 +28,6 @@ export function cutOff(res: ServerResponse): void {
   res.destroy(streamOf(res.req) && new Error('The answer broke off.'));
 }
 
-/** `server.close()` ends only the connections that are idle at that moment, and waits for the rest. */
-export function closeConnectionAfter(res: ServerResponse): void {
-  const { socket } = res.req;
-  if (streamOf(res.req) || !(socket instanceof Socket)) return;
-  res.shouldKeepAlive = false;
-  // Its head may have promised to keep the connection already.
-  res.once('finish', () => socket.destroySoon());
-}
-
 /** Gives the request a socket of no consequence, for those who would destroy its real one. */
 export function hideSocket(req: IncomingMessage): Sink {
   const sink = new Sink(req.socket);

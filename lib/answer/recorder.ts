@@ -1,6 +1,7 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import { closeConnectionAfter } from '../http/respond.js';
 import type { Claim, Worker } from './claim.js';
-import { closeConnectionAfter, cutOff, type DisconnectHooks, watchClient } from './disconnect.js';
+import { cutOff, type DisconnectHooks, watchClient } from './disconnect.js';
 import { encodeHead, hasBody, headOf, type ResponseHead } from './head.js';
 import type { Upload } from './upload.js';
 
