@@ -106,7 +106,7 @@ test('while it closes, hooks are answered, and marks and settlements count', asy
       .expect(200);
   const { settle } = await flood.record(ann);
 
-  let closing;
+  let closing!: Promise<void>;
   await idempotencyKey({ registry }).run(ann, 'k', {}, async () => {
     closing = registry.close();
     await Promise.all([registry.mark(ann, 'plan'), settle(3)]);

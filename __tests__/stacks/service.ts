@@ -59,7 +59,8 @@ export function clientOf(url, headers = {}) {
 
     /** Resolves to the reason for a denial, or to undefined. */
     async hook(tool_name, more = {}) {
-      const call = { tool_name, tool_input: { file_path: '/a.txt', content: 'secret' }, ...more };
+      const tool_input = tool_name === 'Write' ? { file_path: '/a.txt', content: 'secret' } : {};
+      const call = { tool_name, tool_input, ...more };
       const body = { hook_event_name: 'PreToolUse', session_id: 'own', ...call };
       const { hookSpecificOutput } = await (await post('/hooks/claude', body)).json();
       return hookSpecificOutput?.permissionDecisionReason;

@@ -64,6 +64,8 @@ async function weigh(filler, text, owners) {
 }
 
 async function main() {
+  // V8 drops the code that only start-up ran some collections later, which would pass for entries.
+  for (let round = 0; round < 5; round += 1) await used();
   const weights = {};
   for (const [part, filler] of Object.entries(FILLERS)) {
     for (const [kind, text] of Object.entries(TEXTS)) {
