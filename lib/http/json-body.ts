@@ -1,3 +1,4 @@
+import { StringDecoder } from 'node:string_decoder';
 import { getHeapStatistics } from 'node:v8';
 import zlib from 'node:zlib';
 import type { Request, Response } from 'express';
@@ -35,7 +36,8 @@ const INFLATERS = new Map<string, Inflate | undefined>([
   ['br', zlib.brotliDecompressSync],
   ['zstd', (zlib as { zstdDecompressSync?: Inflate }).zstdDecompressSync],
 ]);
-const utf8 = new TextDecoder();
+/** On Node 24 a TextDecoder's long strings lie outside the heap's limit, and are freed late. */
+const utf8 = (bytes: Buffer) => new StringDecoder().end(bytes).replace(/^\uFEFF/, '');
 
 const TOO_HEAVY = new Refusal('body_too_large', 'The body has too many values.');
 const NO_ROOM = new Refusal(
@@ -100,7 +102,7 @@ export async function startOfBody(req: Request): Promise<string> {
   if (!req.readableEnded && !starts.has(req)) await receive(req, START_BYTES);
   // A text or raw parser of the app's may have read it.
   const start: unknown = starts.get(req) ?? req.body;
-  if (Buffer.isBuffer(start)) return utf8.decode(start.subarray(0, START_BYTES));
+  if (Buffer.isBuffer(start)) return utf8(start.subarray(0, START_BYTES));
   return typeof start === 'string' ? start.slice(0, START_BYTES) : '';
 }
 
@@ -199,7 +201,7 @@ function inflate(bytes: Buffer, { headers }: Request, maxBytes: number): Buffer 
 
 function decode(bytes: Buffer, { headers }: Request): string | Unread {
   const charset = /;\s*charset="?([^";\s]+)/i.exec(headers['content-type'] ?? '')?.[1];
-  if (charset === undefined || /^utf-?8$/i.test(charset)) return utf8.decode(bytes);
+  if (charset === undefined || /^utf-?8$/i.test(charset)) return utf8(bytes);
   const bigEndian = /^utf-?16$/i.test(charset) && (bytes[0] === 0xfe || bytes[0] === 0);
   try {
     return new TextDecoder(bigEndian ? 'utf-16be' : charset).decode(bytes);
