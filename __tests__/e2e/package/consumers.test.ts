@@ -18,7 +18,10 @@ jest.setTimeout(400_000);
 
 const tool = (name) => join(root, 'node_modules/.bin', name);
 const [esm] = snippetsOf('README.md');
-const commonjs = esm.replaceAll(/^import (.+) from (.+);$/gm, 'const $1 = require($2);');
+const commonjs = esm.replaceAll(
+  /^import (.+) from (.+);$/gm,
+  (_, names, from) => `const ${names.replace(' as ', ': ')} = require(${from});`,
+);
 
 async function expectSnippetToWork(folder, file, source) {
   writeFileSync(join(folder, file), source);
