@@ -125,6 +125,8 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'if npm test; then ls; fi',
     'exit 0; npm test',
     'trap "exit 0" EXIT; npm test',
+    'set -n; npm test',
+    'set -o noexec; npm test',
     'npm() { true; }; npm test',
     'bash -c "npm test; true"',
     'bash -nc "npm test"',

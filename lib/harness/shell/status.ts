@@ -45,8 +45,9 @@ export function endsInExit({ commands, operators }: AndOr): boolean {
   return FAILING_STATUS.test(last.args[0]?.text ?? '');
 }
 
-/** Whether a command may end the line early with status 0, or redefine another. */
+/** Whether a command may end the line early with status 0, skip the rest of it, or redefine another. */
 export function forgesStatus(program: string, words: string[]): boolean {
   if (program === 'exit' || program === 'return') return !FAILING_STATUS.test(words[1] ?? '');
+  if (program === 'set') return words.some((word) => /^(?:-[a-z]*n[a-z]*|noexec)$/.test(word));
   return program === 'trap' || program === 'alias' || (program === 'exec' && words.length > 1);
 }
