@@ -64,7 +64,7 @@ async function weigh(filler, text, owners) {
 }
 
 async function main() {
-  // V8 drops the code that only start-up ran some collections later, which would pass for entries.
+  // What start-up left behind takes several collections to go.
   for (let round = 0; round < 5; round += 1) await used();
   const weights = {};
   for (const [part, filler] of Object.entries(FILLERS)) {

@@ -200,9 +200,9 @@ describe('a store full of finished answers', () => {
 
 test('the bytes that it counts are about those that it takes, whatever the text', async () => {
   const script = join(__dirname, 'memory-weigh.ts');
-  const weights = JSON.parse(
-    await run(root, process.execPath, '--expose-gc', '--import=tsx', script),
-  );
+  // Code that V8 compiles or drops in the background would pass for entries.
+  const flags = ['--expose-gc', '--no-flush-bytecode', '--single-threaded', '--import=tsx'];
+  const weights = JSON.parse(await run(root, process.execPath, ...flags, script));
   expect(Object.keys(weights)).toHaveLength(24);
   const wrong = ([, { real, counted }]) => real > 1.3 * counted || real < 0.5 * counted;
   expect(Object.entries(weights).filter(wrong)).toEqual([]);

@@ -3,7 +3,7 @@ import { redisStore } from 'sessionward/redis';
 import { login, MINUTE, setUp } from '../../mcp/support/router.js';
 import { open } from '../../mcp/support/wire.js';
 import { connect } from '../../support/redis-clients.js';
-import { describeRedis, useRedis } from '../../support/redis.js';
+import { describeRedis, until, useRedis } from '../../support/redis.js';
 import { TIMEOUT_MS } from './fleet.js';
 
 describeRedis('the end of an MCP session on Redis', () => {
@@ -38,6 +38,9 @@ describeRedis('the end of an MCP session on Redis', () => {
     ];
     // This settles the holder's accounts, from which the other instance lists the sessions.
     await holder.registry.snapshot();
+    // The other has served no request, so it needs the accounts of the router's paths too.
+    const client = await redis.client();
+    await until(async () => (await client.keys(`${redis.prefix}*mcp-tags*entries`)).length > 0);
 
     await admin.registry.forget({ principal: 'ann' });
     expect(new Set(ends)).toEqual(new Set([asleep.id, live.id]));
