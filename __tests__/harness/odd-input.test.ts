@@ -70,10 +70,9 @@ test('a deeply nested input is no fault where it has to identify a call', async 
   const { url, warnings } = await guardedApp({ gates: [PLAN] });
   const deep = `${'{"a":'.repeat(20_000)}1${'}'.repeat(20_000)}`;
   const body = `{"session_id":"s1","hook_event_name":"BeforeTool","tool_name":"plan","tool_input":${deep}}`;
-  const denial = denialIn(await send(`${url}/gemini`, body));
   // From Node 25 on, JSON.stringify takes any depth.
-  if (Number.parseInt(process.versions.node) >= 25) expect(denial).toBeUndefined();
-  else expect(denial).toContain('nested too deeply');
+  const expected = Number.parseInt(process.versions.node) < 25 ? 'nested too deeply' : 'allowed';
+  expect(denialIn(await send(`${url}/gemini`, body)) ?? 'allowed').toContain(expected);
   expect(warnings).toEqual([]);
 });
 
