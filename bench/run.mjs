@@ -1,5 +1,6 @@
 // Usage: npm run bench -- [text in the titles of the cases to run]...
-// With PROFILE=<folder>, each contestant writes a CPU profile there.
+// With PROFILE=<folder>, each contestant writes a CPU profile there. While tuning, QUICK=1 halves
+// the time, and ONLY=<pattern> runs just the contestants whose names match.
 import { execSync } from 'node:child_process';
 import { cpSync, existsSync, rmSync } from 'node:fs';
 import { cpus } from 'node:os';

@@ -4,8 +4,9 @@ import { join } from 'node:path';
 import { clientOf } from './client.mjs';
 import { repeat } from './repeat.mjs';
 
-const WARM_UP_MS = 5000;
-const ROUNDS = 21;
+const { ONLY, PROFILE, QUICK } = process.env;
+const WARM_UP_MS = QUICK ? 2500 : 5000;
+const ROUNDS = QUICK ? 9 : 21;
 const ROUND_MS = 200;
 
 /** Runs a case's contestants in turn, round after round, and returns the samples of each. */
@@ -13,6 +14,7 @@ export async function runCase(suiteName, suite, benchCase) {
   const contestants = [];
   try {
     for (const [name, setup] of Object.entries(benchCase.contestants)) {
+      if (ONLY && !new RegExp(ONLY).test(name)) continue;
       const contestant = launch(suiteName, name, { ...benchCase.setup, ...setup });
       contestants.push(contestant);
       await contestant.connect(suite, benchCase.lanes);
@@ -48,7 +50,6 @@ async function sampleTime(contestants, { measure }) {
 }
 
 function launch(suiteName, name, setup) {
-  const { PROFILE } = process.env;
   const file = `${name.replaceAll(/\W+/g, '-')}.cpuprofile`;
   const profiling = ['--cpu-prof', `--cpu-prof-dir=${PROFILE}`, `--cpu-prof-name=${file}`];
   const child = fork(
