@@ -1,6 +1,5 @@
 import { isIP } from 'node:net';
 import type { Request } from 'express';
-import { ipKeyGenerator } from 'express-rate-limit';
 import { memoized } from './memoized.js';
 
 export const UNKNOWN_ADDRESS = 'unknown';
@@ -8,16 +7,39 @@ export const UNKNOWN_ADDRESS = 'unknown';
 /** Some proxies append the client's port: `1.2.3.4:5678`, or `[::1]:5678`. */
 const WITH_PORT = /^(?:([\d.]+):\d+|\[(.+)\](?::\d+)?)$/;
 const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
-
+/** The first 96 bits of an IPv4-mapped (RFC 4291 §2.5.5.2) or IPv4-translated (RFC 2765) address. */
+const HOLDS_IPV4 = new Set(['0,0,0,0,0,65535', '0,0,0,0,65535,0']);
 const MAX_IP_LENGTH = 80;
 
-/** Parsing an IPv6 address costs more than all the rest of a decision. About 5 MB when full. */
 const clientOf = memoized((ip) => {
   const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
   const bare = ipv4 ?? ipv6 ?? ip;
   // Express passes on whatever text a trusted proxy forwarded.
-  return ip.length > MAX_IP_LENGTH || isIP(bare) === 0 ? UNKNOWN_ADDRESS : ipKeyGenerator(bare);
-}, 2 ** 15);
+  const version = ip.length > MAX_IP_LENGTH ? 0 : isIP(bare);
+  return version === 6 ? clientOfIpv6(bare.split('%', 1)[0]!) : version ? bare : UNKNOWN_ADDRESS;
+});
+
+/** These are the names that express-rate-limit gives. */
+function clientOfIpv6(ip: string): string {
+  const [head = [], tail = []] = ip.split('::').map(groupsIn);
+  const groups = head.concat(Array(8 - head.length - tail.length).fill(0), tail);
+  const start = groups.slice(0, 6).join();
+  // `::1.2.3.4` and `::1` lie in one range, and only their notation tells them apart.
+  if (HOLDS_IPV4.has(start) || (start === '0,0,0,0,0,0' && ip.includes('.'))) {
+    return [groups[6]! >> 8, groups[6]! & 255, groups[7]! >> 8, groups[7]! & 255].join('.');
+  }
+  const prefix = [groups[0]!, groups[1]!, groups[2]!, groups[3]! & 0xff00];
+  while (prefix.at(-1) === 0) prefix.pop();
+  return `${prefix.map((group) => group.toString(16)).join(':')}::/56`;
+}
+
+/** The 16-bit groups on one side of a `::`, of which the last two may be written as IPv4. */
+function groupsIn(text: string): number[] {
+  const parts = text === '' ? [] : text.split(':');
+  const ipv4 = text.includes('.') ? parts.pop()!.split('.').map(Number) : undefined;
+  const groups = parts.map((part) => Number.parseInt(part, 16));
+  return ipv4 ? [...groups, ipv4[0]! * 256 + ipv4[1]!, ipv4[2]! * 256 + ipv4[3]!] : groups;
+}
 
 /** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
 export function addressOf(req: Request): string {

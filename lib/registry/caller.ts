@@ -52,11 +52,12 @@ export class Callers {
   callerOf(source: CallerLike, verified?: Verified): Caller {
     if (!('headers' in source)) return plainCaller(source);
     const req = source as Request;
-    const { principal, tenant, session, agent } = this.identityOf(req, verified);
+    const { principal, tenant, session, agent } = this.#identityOf(req, verified);
     const { owner, cookies } =
       principal === undefined
         ? credentialsOf(req)
         : { owner: principalOwner(principal), cookies: undefined };
+    if (principal === undefined && verified !== 'pending') this.#warnOfCredentials(req, owner);
     const claims = typeof verified === 'object' ? verified.claims : undefined;
     const guessedTenant = tenant === undefined ? guessTenant(req, claims) : undefined;
     const address = addressOf(req);
@@ -65,14 +66,18 @@ export class Callers {
   }
 
   /** The cheap part of `callerOf`: no hashing and no address. */
-  identityOf(req: Request, verified?: Verified): Identity {
+  identityOf(req: Request): Identity {
+    const identity = this.#identityOf(req, undefined);
+    if (identity.principal === undefined) this.#warnOfCredentials(req);
+    return identity;
+  }
+
+  #identityOf(req: Request, verified: Verified | undefined): Identity {
     const given = this.identify?.(req);
     if (isPending(given)) throw optionError('createRegistry', '"identify" must not be async');
     const granted = typeof verified === 'object' ? verified.principal : undefined;
-    const principal = granted ?? this.#given(given?.principal, req) ?? principalOf(req);
-    if (principal === undefined && verified !== 'pending') this.#warnOfCredentials(req);
     return {
-      principal,
+      principal: granted ?? this.#given(given?.principal, req) ?? principalOf(req),
       tenant: this.#given(given?.tenant, req),
       session: this.#given(given?.session, req) ?? sessionOf(req),
       agent: this.#given(given?.agent, req) ?? agentOf(req),
@@ -87,11 +92,11 @@ export class Callers {
     return id;
   }
 
-  #warnOfCredentials(req: Request): void {
+  #warnOfCredentials(req: Request, owner?: string): void {
     if (this.warnings.reported('principal_not_found')) return;
     const { user, auth } = req as { user?: unknown; auth?: unknown };
     // Clerk sets its function on every request, signed in or not.
-    if (!user && !isObject(auth) && credentialsOf(req).owner === ANONYMOUS) return;
+    if (!user && !isObject(auth) && (owner ?? credentialsOf(req).owner) === ANONYMOUS) return;
     this.warnings.warn(
       'principal_not_found',
       'A request has a token, key or cookie but no user where sessionward looks, so it shares the ' +
