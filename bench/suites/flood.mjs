@@ -8,13 +8,19 @@ import { redisStore } from 'sessionward/redis';
 import { startRedis } from '../rig/redis-server.mjs';
 import { timed } from '../rig/stopwatch.mjs';
 
-const limit = 1e9;
+/** Never reached. Numbers past 2³¹ would take V8 longer to print than those of any real limit. */
+const limit = 1e6;
 const windowMs = 600_000;
 
 const limiters = {
   sessionward: { limiter: 'ours' },
   'express-rate-limit': { limiter: 'rateLimit' },
   'rate-limiter-flexible': { limiter: 'flexible' },
+};
+/** These send the very headers that we do. */
+const alike = {
+  'rate-limiter-flexible, both levels': { limiter: 'flexible', ceiling: true },
+  'req.flood and two headers, no limiter': { limiter: 'floor' },
 };
 const ratios = {
   'times less than express-rate-limit': (m) => m['express-rate-limit'] / m.sessionward,
@@ -25,13 +31,14 @@ export const cases = [
   {
     title: 'floodGuard, both levels and headers',
     measure: 'inside',
-    contestants: { ...limiters, 'req.flood and two headers, no limiter': { limiter: 'floor' } },
+    contestants: { ...limiters, ...alike },
     ratios,
   },
   {
     title: 'floodGuard, the whole request',
     measure: 'cpu',
-    contestants: { bare: {}, ...limiters },
+    contestants: { bare: {}, ...limiters, ...alike },
+    ratios: { 'times the bare route': (m) => m.sessionward / m.bare },
   },
   ...[1000, 1e6].map((clients) => ({
     title: `floodGuard, by address, ${clients} IPv6 clients in turn behind a proxy`,
@@ -79,8 +86,8 @@ export async function start(setup) {
   return { app: app.post('/', timed(middleware(setup)), (_req, res) => res.json({ ok: true })) };
 }
 
-/** The peers count one level only. */
-function middleware({ limiter, ipv6 }) {
+/** Without `ceiling`, a peer counts one level only. */
+function middleware({ limiter, ipv6, ceiling }) {
   if (limiter === undefined) return (_req, _res, next) => next();
   if (limiter === 'floor') return floor;
   if (limiter === 'ours') return floodGuard({ blockAfter: limit, windowMs });
@@ -91,11 +98,18 @@ function middleware({ limiter, ipv6 }) {
     const options = { limit, windowMs, standardHeaders: 'draft-8', legacyHeaders: false };
     return rateLimit(ipv6 ? options : { ...options, keyGenerator: keyOf });
   }
-  const flexible = new RateLimiterMemory({ points: limit, duration: windowMs / 1000 });
+  const duration = windowMs / 1000;
+  const agents = new RateLimiterMemory({ points: limit, duration });
+  const principals = new RateLimiterMemory({ points: 10 * limit, duration });
+  let policy = `"agent";q=${limit};w=${duration}`;
+  if (ceiling) policy += `, "principal";q=${10 * limit};w=${duration}`;
+  const item = (name, { remainingPoints, msBeforeNext }) =>
+    `"${name}";r=${remainingPoints};t=${Math.ceil(msBeforeNext / 1000)}`;
   return async (req, res, next) => {
-    const { remainingPoints, msBeforeNext } = await flexible.consume(ipv6 ? req.ip : keyOf(req));
-    res.setHeader('RateLimit-Policy', `"agent";q=${limit};w=${windowMs / 1000}`);
-    res.setHeader('RateLimit', `"agent";r=${remainingPoints};t=${Math.ceil(msBeforeNext / 1000)}`);
+    let left = item('agent', await agents.consume(ipv6 ? req.ip : keyOf(req)));
+    if (ceiling) left += `, ${item('principal', await principals.consume(req.user.id))}`;
+    res.setHeader('RateLimit-Policy', policy);
+    res.setHeader('RateLimit', left);
     next();
   };
 }
@@ -103,8 +117,8 @@ function middleware({ limiter, ipv6 }) {
 /** What any middleware must do to give the same output, with nothing counted. */
 function floor(req, res, next) {
   req.flood = { user: req.user.id, agent: req.headers['x-agent-id'] };
-  res.setHeader('RateLimit-Policy', '"agent";q=120;w=60, "principal";q=1200;w=60');
-  res.setHeader('RateLimit', '"agent";r=119;t=60, "principal";r=1199;t=60');
+  res.setHeader('RateLimit-Policy', '"agent";q=1000000;w=600, "principal";q=10000000;w=600');
+  res.setHeader('RateLimit', '"agent";r=999999;t=600, "principal";r=9999999;t=600');
   next();
 }
 

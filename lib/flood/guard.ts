@@ -84,12 +84,12 @@ export class Guard {
     this.#warnOfProxy(call);
     if (counted) return meter.judge(call, counted);
 
-    const repeats = this.#repeats ? await this.#repeats.count(caller, key, input) : 1;
-    if (repeats > (settings.repeatLimit ?? 1)) {
-      return meter.judge(call, await meter.count(call, 0, false), repeats);
+    const repeat = this.#repeats && (await this.#repeats.count(caller, key, input));
+    if (repeat && repeat.count > settings.repeatLimit!) {
+      return meter.judge(call, await meter.count(call, 0, false), repeat.count);
     }
     const reading = meter.judge(call, await meter.count(call));
-    if (this.#repeats) reading.uncountRepeat = () => this.#repeats!.uncount(caller, key, input);
+    reading.uncountRepeat = repeat?.uncount;
     // The refusal tells the agent to retry, and the call has given it no result to use.
     if (reading.refusal !== undefined) await reading.uncountRepeat?.();
     return reading;

@@ -2,14 +2,18 @@ import type { ServerResponse } from 'node:http';
 import { wholeSeconds } from '../http/respond.js';
 import type { Reading } from './meter.js';
 import type { FloodSettings } from './options.js';
+import type { Terms } from './terms.js';
 
 /** A structured field's integer has at most 15 digits (RFC 9651 §3.3.1). */
 const MAX_INTEGER = 10 ** 15 - 1;
+
+export const SOFT_CAPPED = 'RateLimit-Soft-Capped';
 
 /** One guard's part in a response's fields of draft-ietf-httpapi-ratelimit-headers. */
 export class RateLimitFields {
   readonly #own: string;
   readonly #ceiling: string;
+  #latest: { terms: Terms; lengthMs: number; policy: string } | undefined;
 
   /** Policy names must differ within a response, so a second guard's have a prefix. */
   constructor({ per }: FloodSettings, prefix: string) {
@@ -18,16 +22,9 @@ export class RateLimitFields {
   }
 
   write(res: ServerResponse, reading: Reading): void {
-    const { blockAfter, principalLimit } = reading.terms;
-    const window = wholeSeconds(reading.count.period.lengthMs);
-    const policy = (name: string, limit: number) => `${name};q=${integer(limit)};w=${window}`;
-    const own = policy(this.#own, blockAfter);
-    res.appendHeader(
-      'RateLimit-Policy',
-      principalLimit === undefined ? own : `${own}, ${policy(this.#ceiling, principalLimit)}`,
-    );
-    res.appendHeader('RateLimit', this.#remaining(reading, reading));
-    if (reading.decision.softCapped) res.setHeader('RateLimit-Soft-Capped', 'true');
+    append(res, 'RateLimit-Policy', this.#policy(reading.terms, reading.count.period.lengthMs));
+    append(res, 'RateLimit', this.#remaining(reading, reading));
+    if (reading.decision.softCapped) res.setHeader(SOFT_CAPPED, 'true');
   }
 
   /** A later guard has refused the request, so this one's charge has been taken back. */
@@ -38,6 +35,20 @@ export class RateLimitFields {
       'RateLimit',
       values.map((value) => (value === before ? after : String(value))),
     );
+  }
+
+  #policy(terms: Terms, lengthMs: number): string {
+    if (this.#latest?.terms === terms && this.#latest.lengthMs === lengthMs) {
+      return this.#latest.policy;
+    }
+    const item = (name: string, limit: number) =>
+      `${name};q=${integer(limit)};w=${wholeSeconds(lengthMs)}`;
+    const { blockAfter, principalLimit } = terms;
+    const own = item(this.#own, blockAfter);
+    const policy =
+      principalLimit === undefined ? own : `${own}, ${item(this.#ceiling, principalLimit)}`;
+    this.#latest = { terms, lengthMs, policy };
+    return policy;
   }
 
   /** `last` is the reading that decides the request. */
@@ -55,6 +66,12 @@ export class RateLimitFields {
     const left = terms.principalLimit - tally.ceilingCount + (decision.blocked ? 0 : unspent);
     return `${own}, ${item(this.#ceiling, left, tally.ceilingResetAt)}`;
   }
+}
+
+/** For a new header, `appendHeader` would check the name and the value twice. */
+function append(res: ServerResponse, name: string, value: string): void {
+  if (res.hasHeader(name)) res.appendHeader(name, value);
+  else res.setHeader(name, value);
 }
 
 function integer(value: number): number {

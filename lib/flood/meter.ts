@@ -29,7 +29,7 @@ export interface Reading extends Verdict {
   /** Why it is blocked, if it is. */
   code: 'agent_limit_reached' | 'principal_limit_reached' | 'repeat_limit_reached' | undefined;
   /** Takes the call out of its agent's identical calls in a row, if it turns out not to run. */
-  uncountRepeat?: () => Promise<void>;
+  uncountRepeat?: (() => Promise<void>) | undefined;
 }
 
 export interface FloodUsage {
@@ -64,6 +64,8 @@ export class Decision implements FloodDecision {
 
 /** The flood policy: charges a call to its agent and its ceiling, and judges the result. */
 export class Meter {
+  #latestKeys: Keys | undefined;
+
   constructor(private readonly settings: FloodSettings) {}
 
   async count(call: Metered, cost = call.terms.cost, limited = true): Promise<Count> {
@@ -197,22 +199,20 @@ export class Meter {
     return this.settings.cost !== undefined || cost !== 1;
   }
 
-  /**
-   * A counter's key holds its kind and the guard, the calendar period, and the agent or key, with
-   * tabs between them. No guard's name holds a tab.
-   */
   #chargeOf({ caller, terms, key }: Metered, cost: number, period: Period): Charge {
+    const { label } = period;
     const { id, per } = this.settings;
-    const place = `${id}\t${period.label}`;
+    if (this.#latestKeys?.label !== label) this.#latestKeys = keysOf(id, label);
+    const keys = this.#latestKeys;
     const { blockAfter, principalLimit } = terms;
-    const own = key === undefined ? `a${place}\t${caller.agent ?? ''}` : `k${place}\t${key}`;
+    const own = key === undefined ? keys.agent + (caller.agent ?? '') : keys.named + key;
     const ceiling =
-      principalLimit === undefined ? undefined : { key: `c${place}`, limit: principalLimit };
-    const lasting = per === 'principal' || (period.label !== '' && ceiling !== undefined);
+      principalLimit === undefined ? undefined : { key: keys.ceiling, limit: principalLimit };
+    const lasting = per === 'principal' || (label !== '' && ceiling !== undefined);
     return {
       owner: budgetOwnerOf(caller),
       session: per === 'agent' && key === undefined ? caller.session : undefined,
-      key: per === 'agent' ? own : `c${place}`,
+      key: per === 'agent' ? own : keys.ceiling,
       cost,
       limit: blockAfter,
       windowMs: period.remainingMs,
@@ -220,6 +220,17 @@ export class Meter {
       quota: lasting && caller.principal !== undefined,
     };
   }
+}
+
+type Keys = ReturnType<typeof keysOf>;
+
+/**
+ * A counter's key holds its kind and the guard, the calendar period, and the agent or key, with
+ * tabs between them. No guard's name holds a tab.
+ */
+function keysOf(guard: string, label: string) {
+  const place = `${guard}\t${label}`;
+  return { label, ceiling: `c${place}`, agent: `a${place}\t`, named: `k${place}\t` };
 }
 
 function unlimited(charge: Charge): Charge {

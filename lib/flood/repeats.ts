@@ -10,6 +10,16 @@ const FORGET_AFTER_MS = 10 * 60_000;
 /** Each lost race is another call of the same agent, so it was not making one call in a row. */
 const MAX_ATTEMPTS = 4;
 
+/** One call among an agent's identical calls in a row. */
+export interface Repeat {
+  /** How many times in a row the agent has now made it. */
+  count: number;
+  /** Takes it back, if it turns out not to run. Never rejects. */
+  uncount?: () => Promise<void>;
+}
+
+type Write = (change: Pick<Change, 'when' | 'set' | 'add'>) => Promise<Written>;
+
 /** Counts each agent's identical calls in a row. Only a hash of the latest is kept. */
 export class Repeats {
   readonly #records: Records;
@@ -19,26 +29,20 @@ export class Repeats {
   }
 
   /**
-   * How many times in a row the agent has now made this call. One that cannot be compared, given as
-   * undefined, is like no other. With the store down, none is a repeat.
+   * A call that cannot be compared, given as undefined, is like no other. With the store down, none
+   * is a repeat, and the budget still bounds the agent.
    */
-  async count(caller: Caller, key: string | undefined, call: unknown): Promise<number> {
-    const hash = hashOf(call);
-    try {
-      if (hash !== undefined) return await this.#add(caller, key, hash);
-      await this.clear(caller, key);
-    } catch {
-      // The budget still bounds the agent.
+  async count(caller: Caller, key: string | undefined, call: unknown): Promise<Repeat> {
+    const hash = call === undefined ? undefined : fingerprint('', call);
+    if (hash === undefined) {
+      await this.clear(caller, key).catch(() => {});
+      return { count: 1 };
     }
-    return 1;
-  }
-
-  /** Takes back the count of a call that did not run. Never rejects. */
-  async uncount(caller: Caller, key: string | undefined, call: unknown): Promise<void> {
-    const hash = hashOf(call);
-    if (hash === undefined) return;
-    const change = { when: { field: 'hash', is: hash }, add: { count: -1 } };
-    await this.#write(caller, key, change).catch(() => {});
+    const write = this.#writerOf(caller, key);
+    const uncount = async () => {
+      await write({ when: { field: 'hash', is: hash }, add: { count: -1 } }).catch(() => {});
+    };
+    return { count: await countInRow(write, hash).catch(() => 1), uncount };
   }
 
   async clear(caller: Caller, key: string | undefined): Promise<void> {
@@ -46,26 +50,13 @@ export class Repeats {
     await this.#records.delete(budgetOwnerOf(caller), this.#keyOf(caller, key), core.now());
   }
 
-  async #add(caller: Caller, key: string | undefined, hash: string): Promise<number> {
-    const write = (change: Partial<Change>) => this.#write(caller, key, change);
-    for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt += 1) {
-      const again = await write({ when: { field: 'hash', is: hash }, add: { count: 1 } });
-      if (again.outcome !== 'unmet')
-        return again.outcome === 'written' ? Number(again.fields.count) : 1;
-      const when = again.fields ? { field: 'hash', is: String(again.fields.hash) } : 'absent';
-      if ((await write({ when, set: { hash, count: 1 } })).outcome !== 'unmet') break;
-    }
-    return 1;
-  }
-
-  #write(caller: Caller, key: string | undefined, change: Partial<Change>): Promise<Written> {
+  #writerOf(caller: Caller, key: string | undefined): Write {
     const { session, tenant } = caller;
-    return this.#records.write(
-      budgetOwnerOf(caller),
-      this.#keyOf(caller, key),
-      { ...change, ttlMs: FORGET_AFTER_MS, session, tenant },
-      this.settings.core.now(),
-    );
+    const [owner, name] = [budgetOwnerOf(caller), this.#keyOf(caller, key)];
+    return ({ when, set, add }) => {
+      const change = { when, set, add, ttlMs: FORGET_AFTER_MS, session, tenant };
+      return this.#records.write(owner, name, change, this.settings.core.now());
+    };
   }
 
   #keyOf({ owner, tenant, session, agent }: Caller, key: string | undefined): string {
@@ -73,6 +64,13 @@ export class Repeats {
   }
 }
 
-function hashOf(call: unknown): string | undefined {
-  return call === undefined ? undefined : fingerprint('', call);
+async function countInRow(write: Write, hash: string): Promise<number> {
+  for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt += 1) {
+    const again = await write({ when: { field: 'hash', is: hash }, add: { count: 1 } });
+    if (again.outcome !== 'unmet')
+      return again.outcome === 'written' ? Number(again.fields.count) : 1;
+    const when = again.fields ? { field: 'hash', is: String(again.fields.hash) } : 'absent';
+    if ((await write({ when, set: { hash, count: 1 } })).outcome !== 'unmet') break;
+  }
+  return 1;
 }

@@ -1,4 +1,4 @@
-import type { Amount, FloodCall, FloodSettings } from './options.js';
+import type { FloodCall, FloodSettings } from './options.js';
 
 /** A guard's options, as they stand for one call. No limit is `Infinity`. */
 export interface Terms {
@@ -37,12 +37,13 @@ export async function termsOf(
   call: FloodCall,
   cost?: number,
 ): Promise<Terms> {
-  const amounts = { ...settings, cost: cost ?? settings.cost };
-  const given: Given = {};
-  const workOut = async (name: keyof Given, amount: Amount<unknown>) => {
-    given[name] = typeof amount === 'function' ? checked(name, await amount(call)) : amount;
+  const { blockAfter, softCapAfter, principalLimit } = settings;
+  const given: Given = { cost: cost ?? settings.cost, blockAfter, softCapAfter, principalLimit };
+  const workOut = async (name: keyof Given) => {
+    const amount = given[name] as (call: FloodCall) => unknown;
+    given[name] = checked(name, await amount(call));
   };
-  await Promise.all(AMOUNTS.map((name) => workOut(name, amounts[name])));
+  await Promise.all(AMOUNTS.filter((name) => typeof given[name] === 'function').map(workOut));
   return completed(settings, given);
 }
 

@@ -56,8 +56,12 @@ export class MemoryCounters implements Counters {
     const { owner, cost, limit, windowMs, ceiling, quota } = charge;
     const key = keyOf(charge);
     const resetAt = now + windowMs;
-    let counter = this.#find(owner, key, now);
-    let total = ceiling && this.#find(owner, ceiling.key, now);
+    const held = this.#counters.holdingOf(owner);
+    const find = (name: string) =>
+      this.#counters.unexpired(held?.find(name), now) ??
+      this.#quotas.unexpired(this.#quotas.holdingOf(owner)?.find(name), now);
+    let counter = find(key);
+    let total = ceiling && find(ceiling.key);
 
     const count = (counter?.count ?? 0) + cost;
     const refusals = counter?.refusals ?? 0;
@@ -121,14 +125,6 @@ export class MemoryCounters implements Counters {
 
   get #shares(): Share<Counter>[] {
     return [this.#counters, this.#quotas];
-  }
-
-  #find(owner: string, key: string, now: number): Counter | undefined {
-    const [counters, quotas] = [this.#counters, this.#quotas];
-    return (
-      counters.unexpired(counters.holdingOf(owner)?.find(key), now) ??
-      quotas.unexpired(quotas.holdingOf(owner)?.find(key), now)
-    );
   }
 
   /** A quota that finds no room among the quotas is kept as an ordinary counter. */
