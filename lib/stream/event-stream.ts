@@ -144,8 +144,12 @@ function lastSeen(req: Request, { epoch, last }: LogPage): number | undefined {
   return position?.stream === epoch && position.cursor <= last ? position.cursor : undefined;
 }
 
+/** A stream's viewers are given the same chunks, which need framing only once. */
+const framed = new WeakMap<Buffer[], Buffer>();
+
 function encode(page: LogPage, after: number): Buffer {
-  const frames = framesOf(page, page.epoch);
+  let frames = framed.get(page.chunks);
+  if (!frames) framed.set(page.chunks, (frames = framesOf(page, page.epoch)));
   if (page.first <= after) return frames;
   return Buffer.concat([Buffer.from(gapEvent(page, page.first - after)), frames]);
 }

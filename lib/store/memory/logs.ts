@@ -50,6 +50,7 @@ export class MemoryLogs implements Logs {
   /** Open logs that eviction has trimmed, and which are outside the budget until they grow. */
   readonly #trimmed = new Set<StoredLog>();
   readonly #budget: Share<BudgetEntry>;
+  #latestRead: (Omit<LogPage, 'state' | 'first'> & { from: number }) | undefined;
 
   constructor(private readonly maxBytes: number) {
     this.#budget = new Share({ limit: maxBytes, onRemove: ({ log }) => this.#evict(log) });
@@ -61,7 +62,7 @@ export class MemoryLogs implements Logs {
       open: (terms) => this.#writerOf(() => this.#findOrCreate(id, owner, terms, now), terms),
       read: async (after) => {
         const log = this.#find(id, now());
-        return log && pageOf(log, after);
+        return log && this.#pageOf(log, after);
       },
       watch: (wake) => this.#watch(id, wake),
       delete: async () => this.#drop(this.#logs.get(id)),
@@ -75,7 +76,7 @@ export class MemoryLogs implements Logs {
       this.#writerOf(() => log, terms),
       {
         epoch: log.epoch,
-        read: (after: number) => pageOf(log, after),
+        read: (after: number) => this.#pageOf(log, after),
         keepFrom: (cursor: number) => {
           log.keptFrom = cursor;
           if (log.content instanceof Events) this.#trim(log, log.content);
@@ -150,6 +151,18 @@ export class MemoryLogs implements Logs {
     this.#logs.set(id, log);
     this.#weigh(log);
     return log;
+  }
+
+  /** Readers that are woken together ask for the same page, and share one copy of its chunks. */
+  #pageOf({ epoch, state, content }: StoredLog, after: number): LogPage {
+    const { first, last } = content;
+    const from = Math.min(Math.max(after, first), last);
+    if (from === last) return { epoch, state, first, last, chunks: [], next: last };
+    let read = this.#latestRead;
+    if (read?.epoch !== epoch || read.from !== from || read.last !== last) {
+      read = this.#latestRead = { epoch, from, last, ...content.read(from) };
+    }
+    return { epoch, state, first, last, chunks: read.chunks, next: read.next };
   }
 
   #append(log: StoredLog, chunk: string | Uint8Array): void {
@@ -260,11 +273,4 @@ export class MemoryLogs implements Logs {
 
 function idOf(owner: string, key: string): string {
   return `${owner.length}:${owner}${key}`;
-}
-
-function pageOf(log: StoredLog, after: number): LogPage {
-  const { epoch, state, content } = log;
-  const { first, last } = content;
-  const { chunks, next } = content.read(Math.min(Math.max(after, first), last));
-  return { epoch, state, first, last, chunks, next };
 }
