@@ -2,14 +2,15 @@ export interface HeapItem {
   heapIndex: number;
 }
 
-/** A binary heap whose items know their place, so that any of them can move or leave. */
+/**
+ * A binary heap whose items know their place, so that any of them can move or leave. The lowest
+ * rank comes first, and among equals the lowest turn. Both are kept beside the items, since a visit
+ * to each item on the way down a large heap would miss the processor's cache.
+ */
 export class Heap<Item extends HeapItem> {
   readonly #items: Item[] = [];
-  readonly #precedes: (a: Item, b: Item) => boolean;
-
-  constructor(precedes: (a: Item, b: Item) => boolean) {
-    this.#precedes = precedes;
-  }
+  readonly #ranks: number[] = [];
+  readonly #turns: number[] = [];
 
   get first(): Item | undefined {
     return this.#items[0];
@@ -19,43 +20,52 @@ export class Heap<Item extends HeapItem> {
     return this.#items.length;
   }
 
-  add(item: Item): void {
-    item.heapIndex = this.#items.push(item) - 1;
-    this.reorder(item);
+  add(item: Item, rank: number, turn = 0): void {
+    this.#put(this.size, item, rank, turn);
+    this.reorder(item, rank, turn);
   }
 
   remove(item: Item): void {
-    const last = this.#items.pop();
-    if (last === undefined || last === item) return;
+    const last = this.#items.pop()!;
+    const rank = this.#ranks.pop()!;
+    const turn = this.#turns.pop()!;
+    if (last === item) return;
     last.heapIndex = item.heapIndex;
-    this.reorder(last);
+    this.reorder(last, rank, turn);
   }
 
-  /** Restores the order after an item's priority has changed. */
-  reorder(item: Item): void {
-    const items = this.#items;
-    let index = item.heapIndex;
-    while (index > 0) {
-      const parent = items[(index - 1) >> 1]!;
-      if (!this.#precedes(item, parent)) break;
-      index = this.#move(parent, index);
+  /** Moves an item to where its new rank belongs. */
+  reorder(item: Item, rank: number, turn: number): void {
+    const { size } = this;
+    let at = item.heapIndex;
+    while (at > 0 && this.#compare((at - 1) >> 1, rank, turn) > 0) {
+      at = this.#move((at - 1) >> 1, at);
     }
-    for (let left = 2 * index + 1; left < items.length; left = 2 * index + 1) {
-      let child = items[left]!;
-      if (left + 1 < items.length && this.#precedes(items[left + 1]!, child)) {
-        child = items[left + 1]!;
-      }
-      if (!this.#precedes(child, item)) break;
-      index = this.#move(child, index);
+    for (let left = 2 * at + 1; left < size; left = 2 * at + 1) {
+      const rightFirst =
+        left + 1 < size && this.#compare(left + 1, this.#ranks[left]!, this.#turns[left]!) < 0;
+      const child = rightFirst ? left + 1 : left;
+      if (this.#compare(child, rank, turn) >= 0) break;
+      at = this.#move(child, at);
     }
-    this.#move(item, index);
+    this.#put(at, item, rank, turn);
+  }
+
+  #compare(at: number, rank: number, turn: number): number {
+    const own = this.#ranks[at]!;
+    return own === rank ? this.#turns[at]! - turn : own - rank;
   }
 
   /** Returns the place that the item left. */
-  #move(item: Item, index: number): number {
-    const vacated = item.heapIndex;
-    this.#items[index] = item;
-    item.heapIndex = index;
-    return vacated;
+  #move(from: number, to: number): number {
+    this.#put(to, this.#items[from]!, this.#ranks[from]!, this.#turns[from]!);
+    return from;
+  }
+
+  #put(at: number, item: Item, rank: number, turn: number): void {
+    this.#items[at] = item;
+    this.#ranks[at] = rank;
+    this.#turns[at] = turn;
+    item.heapIndex = at;
   }
 }

@@ -1,3 +1,4 @@
+import { isPrincipalOwner } from '../owner.js';
 import type { HeapItem } from './heap.js';
 
 /** Most owners hold a few entries, and a Map for each would double the store's memory. */
@@ -34,8 +35,11 @@ export class Holding<Item extends Entry> implements HeapItem {
   #oldest: Item | undefined;
   #newest: Item | undefined;
   #index: Map<string, Item> | undefined;
+  readonly isPrincipal: boolean;
 
-  constructor(readonly owner: string) {}
+  constructor(readonly owner: string) {
+    this.isPrincipal = isPrincipalOwner(owner);
+  }
 
   get empty(): boolean {
     return this.#oldest === undefined;

@@ -23,19 +23,14 @@ interface Ranking<Item extends Entry> {
 export class Share<Item extends Entry> {
   readonly #options: ShareOptions<Item>;
   readonly #holdings = new Map<string, Holding<Item>>();
-  readonly #byExpiry = new Heap<Item>((a, b) => a.expiresAt < b.expiresAt);
-  readonly #principals: Ranking<Item>;
-  readonly #others: Ranking<Item>;
+  readonly #byExpiry = new Heap<Item>();
+  readonly #principals: Ranking<Item> = { heap: new Heap(), weight: 0 };
+  readonly #others: Ranking<Item> = { heap: new Heap(), weight: 0 };
   #pinnedWeight = 0;
   #turn = 0;
 
   constructor(options: ShareOptions<Item>) {
-    const floor = options.equalUpTo ?? 0;
-    const precedes = (a: Holding<Item>, b: Holding<Item>) =>
-      (Math.max(a.weight, floor) - Math.max(b.weight, floor) || b.turn - a.turn) > 0;
     this.#options = options;
-    this.#principals = { heap: new Heap(precedes), weight: 0 };
-    this.#others = { heap: new Heap(precedes), weight: 0 };
   }
 
   get size(): number {
@@ -90,7 +85,7 @@ export class Share<Item extends Entry> {
     entry.holding = holding;
     holding.append(entry);
     holding.turn = ++this.#turn;
-    this.#byExpiry.add(entry);
+    this.#byExpiry.add(entry, entry.expiresAt);
     this.#weigh(holding, entry, entry.weight);
   }
 
@@ -130,9 +125,8 @@ export class Share<Item extends Entry> {
 
   #admit(owner: string): Holding<Item> {
     const holding = new Holding<Item>(owner);
-    holding.turn = this.#turn + 1;
     this.#holdings.set(owner, holding);
-    this.#rankingOf(holding).heap.add(holding);
+    this.#rankingOf(holding).heap.add(holding, Infinity);
     return holding;
   }
 
@@ -157,10 +151,11 @@ export class Share<Item extends Entry> {
       holding.weight += change;
       ranking.weight += change;
     }
-    ranking.heap.reorder(holding);
+    const weight = Math.max(holding.weight, this.#options.equalUpTo ?? 0);
+    ranking.heap.reorder(holding, -weight, holding.turn);
   }
 
   #rankingOf(holding: Holding<Item>): Ranking<Item> {
-    return isPrincipalOwner(holding.owner) ? this.#principals : this.#others;
+    return holding.isPrincipal ? this.#principals : this.#others;
   }
 }
