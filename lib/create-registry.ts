@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { Sessions } from './harness/sessions.js';
 import { callback, parseOptions, timerMs } from './options.js';
 import { UNKNOWN_ADDRESS } from './registry/address.js';

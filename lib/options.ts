@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 
 /** Node's timers fire at once when given more than this. */
 const MAX_TIMER_MS = 2 ** 31 - 1;

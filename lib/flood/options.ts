@@ -1,5 +1,5 @@
 import type { NextFunction, Request, Response } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import type { Awaitable } from '../awaitable.js';
 import { callback, headerName, optionError, parseOptions, positiveInteger } from '../options.js';
 import type { Caller } from '../registry/caller.js';

@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { Refusal } from '../refusal.js';
 import { idOf } from '../registry/identity.js';
 import {

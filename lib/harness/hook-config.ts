@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { optionError, parseOptions, timerMs } from '../options.js';
 import { dialectNamed, DIALECTS, type HarnessName } from './dialects/index.js';
 import { EVENT_HEADER, type Hook, TIMEOUT_HEADER } from './hook-handlers.js';

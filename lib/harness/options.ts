@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { type AllowedOrigins, allowedOriginsOption } from '../http/origin.js';
 import { callback, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';

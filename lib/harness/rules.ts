@@ -1,5 +1,5 @@
 import type { Request, Response } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import { type Awaitable, isPending } from '../awaitable.js';
 import type { Call, ToolCall } from './call.js';
 import type { Objection } from './dialects/dialect.js';

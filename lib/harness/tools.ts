@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { type NamedTool, type Payload, TOOL_KINDS, type ToolKind } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { pathsInInput } from './paths.js';

@@ -1,7 +1,7 @@
 import { constants } from 'node:buffer';
 import { METHODS } from 'node:http';
 import type { Request } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import { Claims } from '../answer/claims.js';
 import type { Awaitable } from '../awaitable.js';
 import { callback, headerName, parseOptions, positiveInteger, timerMs } from '../options.js';

@@ -1,5 +1,5 @@
 import type { Request } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import { type AllowedOrigins, allowedOriginsOption } from '../http/origin.js';
 import { callback, optionError, parseOptions, positiveInteger } from '../options.js';
 import { bearerCheck, type VerifyToken } from '../registry/bearer.js';

@@ -1,5 +1,5 @@
 import type { Request } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import type { Charge, Tally } from '../store/contract.js';
 import type { Caller, CallerLike } from './caller.js';
 

@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import type { Caller, CallerLike } from './caller.js';
 import type { Core, Snapshot } from './core.js';
 import type { DecisionListener } from './decisions.js';

@@ -1,5 +1,5 @@
 import type { Request, Response } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import { closeConnectionAfter, sendProblem } from '../http/respond.js';
 import { optionError, parseOptions, positiveInteger, timerMs } from '../options.js';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../refusal.js';

@@ -1,6 +1,6 @@
 import { constants } from 'node:buffer';
 import type { Request } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import type { Awaitable } from '../awaitable.js';
 import { callback, parseOptions, positiveInteger } from '../options.js';
 import type { Caller } from '../registry/caller.js';

@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { positiveInteger } from '../../options.js';
 import type { Outcome } from '../dialects/dialect.js';
 import { type Matcher, matchersOption } from './matcher.js';

@@ -1,5 +1,5 @@
 import { LRUCache } from 'lru-cache';
-import { z } from 'zod';
+import * as z from 'zod';
 import { isPending } from '../../awaitable.js';
 import { optionError } from '../../options.js';
 import type { Call, Step, ToolCall } from '../call.js';

@@ -1,5 +1,5 @@
 import type { NextFunction, Request, Response } from 'express';
-import { z } from 'zod';
+import * as z from 'zod';
 import { sendJson } from '../../http/respond.js';
 import { Refusal } from '../../refusal.js';
 import { bearerCheck, type Grant, type VerifyToken } from '../../registry/bearer.js';

@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
 import {

@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { parseOptions, positiveInteger } from '../../options.js';
 import type { Store } from '../contract.js';
 import { Listeners } from '../listeners.js';

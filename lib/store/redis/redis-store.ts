@@ -1,4 +1,4 @@
-import { z } from 'zod';
+import * as z from 'zod';
 import { parseOptions, timerMs } from '../../options.js';
 import type { Store } from '../contract.js';
 import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
