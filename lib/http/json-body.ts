@@ -50,6 +50,8 @@ export interface JsonBody {
   value: unknown;
   /** Earlier middleware read the body, so the app's own limit applied. */
   parsedByApp: boolean;
+  /** About what the value takes on the heap. 0 for a short body, or one that the app parsed. */
+  weight: number;
 }
 
 type Unread = Refusal<'malformed_body' | 'body_too_large' | 'too_many_bodies'>;
@@ -70,7 +72,8 @@ export function jsonBodyReader(maxBytes: number): JsonBodyReader {
     const parsedByApp = req.readableEnded;
     const body: unknown = parsedByApp ? req.body : await receive(req, maxBytes, room);
     if (body instanceof Refusal) return body as Unread;
-    if (typeof body === 'object' && !Buffer.isBuffer(body)) return { value: body, parsedByApp };
+    if (typeof body === 'object' && !Buffer.isBuffer(body))
+      return { value: body, parsedByApp, weight: 0 };
 
     const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
     const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
@@ -87,7 +90,7 @@ export function jsonBodyReader(maxBytes: number): JsonBodyReader {
     try {
       const value: unknown = JSON.parse(text);
       if (!parsedByApp) req.body = value;
-      return { value, parsedByApp };
+      return { value, parsedByApp, weight };
     } catch {
       // The parser's own message quotes the body.
       return malformed('is not valid JSON');
