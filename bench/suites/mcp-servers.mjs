@@ -1,4 +1,5 @@
-// The same tools behind each contestant. The SDK's apps follow its own documented patterns.
+// The same tools behind each contestant, with their schemas built once unless `schemasEachTime`.
+// The SDK's apps follow its own documented patterns, and answer in JSON unless `sse`.
 import { randomUUID } from 'node:crypto';
 import { NodeStreamableHTTPServerTransport, toNodeHandler } from '@modelcontextprotocol/node';
 import { McpServer as McpServerV1 } from '@modelcontextprotocol/sdk/server/mcp.js';
@@ -12,7 +13,9 @@ import { freePort, startRedis } from '../rig/redis-server.mjs';
 
 const info = { name: 'bench', version: '1.0.0' };
 const json = express.json({ limit: '8mb' });
-const run = ({ query }) => ({ content: [{ type: 'text', text: `length ${query.length}` }] });
+const run = ({ query, padding = 0 }) => ({
+  content: [{ type: 'text', text: `length ${query.length}${'r'.repeat(padding)}` }],
+});
 
 const toolsOf = (count) =>
   Array.from({ length: count }, (_, index) => ({
@@ -20,16 +23,16 @@ const toolsOf = (count) =>
     description: `Searches collection ${index}.`,
     inputSchema: z.object({
       query: z.string().describe('What to look for'),
-      limit: z.number().int().min(1).max(100).optional(),
+      padding: z.number().int().min(1).max(1e7).optional(),
       order: z.enum(['newest', 'best']).optional(),
     }),
   }));
 
-function factoryOf({ v1, tools = 16, schemasOnce }) {
+function factoryOf({ v1, tools = 16, schemasEachTime }) {
   const built = toolsOf(tools);
   return () => {
     const server = v1 ? new McpServerV1(info) : new McpServer(info);
-    for (const { name, ...tool } of schemasOnce ? built : toolsOf(tools)) {
+    for (const { name, ...tool } of schemasEachTime ? toolsOf(tools) : built) {
       server.registerTool(name, tool, run);
     }
     return server;
@@ -67,7 +70,7 @@ export const servers = {
     async function open() {
       const transport = new Transport({
         sessionIdGenerator: randomUUID,
-        enableJsonResponse: true,
+        enableJsonResponse: !setup.sse,
         onsessioninitialized: (id) => sessions.set(id, transport),
       });
       await factory().connect(transport);

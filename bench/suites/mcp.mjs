@@ -8,10 +8,12 @@ const all = {
   'sessionward, reusable': { server: 'ours', reusable: true },
   'SDK v1': { server: 'sdk', v1: true },
   'SDK v2': { server: 'sdk' },
-  'SDK v2, schemas built once': { server: 'sdk', schemasOnce: true },
+  // Where its transport is left at its default.
+  'SDK v1, SSE': { server: 'sdk', v1: true, sse: true },
+  'SDK v2, SSE': { server: 'sdk', sse: true },
   fastmcp: { server: 'fastmcp' },
 };
-const [bare, ours, oursV1, reusable, v1, v2, tuned, fastmcp] = Object.keys(all);
+const [bare, ours, oursV1, reusable, v1, v2, v1Sse, v2Sse, fastmcp] = Object.keys(all);
 
 /** A case among the named contestants. Each pair is reported as one's cost over the other's. */
 function compare(title, setup, pairs, more) {
@@ -28,25 +30,41 @@ const over = (base, ...names) => names.map((name) => [name, base]);
 
 export const cases = [
   compare('session tools/call', { work: 'call' }, [
-    [v1, oursV1],
-    ...over(ours, v2, fastmcp),
-    [ours, bare],
-    [reusable, bare],
+    ...over(ours, v2, v2Sse, fastmcp),
+    ...over(oursV1, v1, v1Sse),
+    ...over(bare, ours, reusable),
   ]),
-  compare('tools/list', { work: 'list' }, [...over(reusable, v2, tuned, fastmcp), [v2, ours]]),
+  compare('tools/list', { work: 'list' }, [
+    ...over(ours, v2, fastmcp),
+    ...over(reusable, v2, fastmcp),
+  ]),
   compare('handshake and first list', { work: 'handshake' }, [
-    ...over(reusable, v2, tuned),
     [v2, ours],
+    [v2, reusable],
   ]),
   compare('stateless tools/call', { work: 'call', stateless: true }, [
-    ...over(reusable, v2, tuned),
     [v2, ours],
+    [v2, reusable],
+    [reusable, bare],
   ]),
   compare(
-    '10,000 abandoned sessions',
-    { work: 'abandon' },
-    [...over(ours, v2, tuned), [v2, reusable]],
-    { measure: 'heap', count: 10_000 },
+    'stateless call, schemas built in the factory',
+    { work: 'call', stateless: true, schemasEachTime: true },
+    [
+      [v2, ours],
+      [v2, reusable],
+    ],
+  ),
+  ...[false, true].map((schemasEachTime) =>
+    compare(
+      `10,000 abandoned sessions, schemas built ${schemasEachTime ? 'in the factory' : 'once'}`,
+      { work: 'abandon', schemasEachTime },
+      [
+        [v2, ours],
+        [v2, reusable],
+      ],
+      { measure: 'heap', count: 10_000 },
+    ),
   ),
   {
     title: 'MCP session records, 40,000 with no server',
