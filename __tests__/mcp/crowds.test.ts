@@ -32,17 +32,6 @@ test('each verified user at one address has its own handshakes, whatever others 
   expect(statuses).toEqual([401, 401, 200, 429, 200, 200, 429]);
 });
 
-test("an address's running stateless requests are bounded, and leave room for a principal", async () => {
-  const { url, events } = await setUp();
-  const full = heldCalls(events, 256);
-  const running = Array.from({ length: 256 }, () => answerOf(stateless(url, toolCall('hold'))));
-  const held = await full;
-  expect(await refusalOf(stateless(url, toolCall('echo')))).toEqual([503, 'request_limit_reached']);
-  expect((await stateless(url, toolCall('echo'), { headers: ann })).status).toBe(200);
-  for (const { finish } of held) finish('');
-  await Promise.all(running);
-});
-
 test.each([
   ['GET streams', async (url, headers) => (await open(url, headers)).listen()],
   [

@@ -266,23 +266,6 @@ test('a listen stream does not keep the server that opened it', async () => {
   await stream.drop();
 });
 
-test("the bodies of one principal's running calls are bounded, until they are answered", async () => {
-  const { url, next } = await setUp();
-  const session = await open(url, login('ann'));
-  const large = (tool) => toolCall(tool, 'x'.repeat(4e6));
-  const held = [];
-  for (let count = 0; count < 4; count += 1) {
-    const response = session.send(large('hold'));
-    held.push({ ...(await next('held')), response });
-  }
-  expect(await refusalOf(session.send(large('hold')))).toEqual([503, 'request_limit_reached']);
-  expect(await session.status()).toBe(200);
-  expect(await (await open(url, login('bob'))).call('echo', 'x'.repeat(4e6))).toHaveLength(4e6);
-  held[0].finish('');
-  await (await held[0].response).text();
-  expect(await session.call('echo', 'x'.repeat(4e6))).toHaveLength(4e6);
-});
-
 test('records with large handshakes are bounded in bytes', async () => {
   const { url, registry } = await setUp({ maxResurrectableSessions: 300, reusable: true });
   const hello = { ...HELLO, capabilities: { experimental: { a: { b: 'x'.repeat(3900) } } } };

@@ -147,17 +147,16 @@ test("the app's list changes do not spend a caller's allocations", async () => {
 });
 
 test("Mcp-Param headers are checked even if the SDK's way to read a schema goes", async () => {
+  let latest;
   const inputSchema = z.object({ value: z.string().meta({ 'x-mcp-header': 'Region' }) });
   const server = () => {
     const mcp = buildServer('v2');
     mcp.registerTool('route', { inputSchema }, ({ value }) => text(value));
-    // Only the first to ask, which is the router, finds it gone.
-    return Object.defineProperty(mcp, 'toolInputSchemaJson', {
-      configurable: true,
-      get: () => void Reflect.deleteProperty(mcp, 'toolInputSchemaJson'),
-    });
+    return (latest = mcp);
   };
   const { url } = await setUpReusable({ server });
+  await stateless(url, toolCall('echo'));
+  latest.toolInputSchemaJson = undefined;
   const headers = { 'Mcp-Param-Region': 'us' };
   expect((await stateless(url, toolCall('route', 'eu'), { headers })).status).toBe(400);
 });

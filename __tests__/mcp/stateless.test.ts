@@ -1,8 +1,18 @@
 import { once } from 'node:events';
 import { describe, expect, test } from '@jest/globals';
+import { z } from 'zod';
 import { login, setUp } from './support/router.js';
-import { buildServer } from './support/servers.js';
-import { eventsOf, open, refusalOf, rpc, stateless, textOf, toolCall } from './support/wire.js';
+import { buildServer, text } from './support/servers.js';
+import {
+  eventsOf,
+  notification,
+  open,
+  refusalOf,
+  rpc,
+  stateless,
+  textOf,
+  toolCall,
+} from './support/wire.js';
 
 const listen = async (url, notifications) => {
   const stream = eventsOf(await stateless(url, rpc('subscriptions/listen', { notifications })));
@@ -56,6 +66,66 @@ describe.each([false, true])('reusable: %s', (reusable) => {
     expect([response.status, (await response.json()).error.code]).toEqual([400, code]);
   });
 
+  test('refuses another media type, and takes a notification', async () => {
+    const { url } = await setUp({ reusable });
+    await stateless(url, toolCall('echo'));
+    const headers = { 'Content-Type': 'text/plain' };
+    expect((await stateless(url, toolCall('echo'), { headers })).status).toBe(415);
+    const cancel = notification('notifications/cancelled', { requestId: 1 });
+    expect((await stateless(url, cancel)).status).toBe(202);
+  });
+
+  test("a server's own onclose does not run before its call, and its connect runs once", async () => {
+    const steps = [];
+    const server = () => {
+      const mcp = buildServer('v2');
+      const connect = mcp.connect.bind(mcp);
+      mcp.connect = (transport) => steps.push('connect') && connect(transport);
+      mcp.server.onclose = () => steps.push('close');
+      mcp.registerTool('steps', {}, () => text(steps.join()));
+      return mcp;
+    };
+    const { url } = await setUp({ reusable, server });
+    expect(await textOf(stateless(url, toolCall('steps')))).toBe('connect');
+  });
+
+  test('the web Request has the URL and headers, and a signal that a dropped connection aborts', async () => {
+    const { url, next } = await setUp({ reusable });
+    const abort = new AbortController();
+    const options = { signal: abort.signal, headers: { 'X-Trace': '7' } };
+    stateless(url, toolCall('hold'), options).catch(() => {});
+    const { req } = (await next('held')).raw.http;
+    expect([req.url, req.method, req.clone().headers.get('x-trace')]).toEqual([url, 'POST', '7']);
+    abort.abort();
+    await once(req.signal, 'abort');
+  });
+
+  test('notifications that are not awaited arrive in order, before the answer', async () => {
+    const { url, next } = await setUp({ reusable });
+    const response = stateless(url, toolCall('hold', '', { progressToken: 7 }));
+    const { notify, finish } = await next('held');
+    const steps = Array.from({ length: 2000 }, (_, progress) => progress);
+    for (const progress of steps) {
+      void notify({ method: 'notifications/progress', params: { progressToken: 7, progress } });
+    }
+    finish('done');
+    const heard = await eventsOf(await response).rest();
+    expect(heard.map(({ params }) => params?.progress)).toEqual([...steps, undefined]);
+  });
+
+  test('a client that falls far behind misses old notifications, and gets its answer', async () => {
+    const { url, next } = await setUp({ reusable });
+    const response = stateless(url, toolCall('hold', '', { progressToken: 7 }));
+    const { notify, finish } = await next('held');
+    const params = { progressToken: 7, progress: 1, message: 'x'.repeat(1e6) };
+    for (let count = 0; count < 20; count += 1)
+      void notify({ method: 'notifications/progress', params });
+    finish('done');
+    const heard = await eventsOf(await response).rest();
+    expect(heard.length).toBeLessThan(10);
+    expect(heard.at(-1).result.content[0].text).toBe('done');
+  });
+
   test('answers an unknown method with 404, and a GET with 405', async () => {
     const { url } = await setUp({ reusable });
     for (const method of ['prompts/list', 'no/such']) {
@@ -79,6 +149,20 @@ test('each request gets a server of its own, which holds no slot', async () => {
     { sessionId: undefined, closed: ['finished'] },
   ]);
   expect(router.liveSessionCount()).toBe(0);
+});
+
+test("a handler of a method that streams events sees the client's own request id", async () => {
+  const server = () => {
+    const mcp = buildServer('v2');
+    const params = z.looseObject({});
+    mcp.server.setRequestHandler('acme/stream', { params }, (_, { mcpReq }) => ({
+      saw: mcpReq.id,
+    }));
+    return mcp;
+  };
+  const { url } = await setUp({ server, reusable: true });
+  const { result } = await (await stateless(url, rpc('acme/stream', {}, 'mine'))).json();
+  expect(result.saw).toBe('mine');
 });
 
 test('notify reaches both eras, and a resource only its subscribers', async () => {
@@ -139,22 +223,6 @@ test('a server of an SDK copy that cannot be loaded falls back to sessions, with
   ]);
   expect(warnings).toEqual(['mcp_sdk_mismatch']);
   expect((await (await open(url)).whoami()).client).toBe('wire');
-});
-
-test("one principal's running requests are bounded, and leave room for another's", async () => {
-  const { url, events } = await setUp();
-  const held = [];
-  const full = new Promise((resolve) =>
-    events.on('held', (call) => held.push(call) === 256 && resolve()),
-  );
-  const call = (tool, user) => stateless(url, toolCall(tool), { headers: login(user) });
-  const running = Array.from({ length: 256 }, async () => (await call('hold', 'ann')).text());
-  await full;
-  expect(await refusalOf(call('echo', 'ann'))).toEqual([503, 'request_limit_reached']);
-  expect((await call('echo', 'bob')).status).toBe(200);
-  for (const { finish } of held) finish('');
-  await Promise.all(running);
-  expect((await call('echo', 'ann')).status).toBe(200);
 });
 
 test('a listen stream cannot keep a large request in memory', async () => {

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { describe, expect, jest, test } from '@jest/globals';
 import compression from 'compression';
 import { memoryStore } from 'sessionward';
-import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
+import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
 import {
   eventsOf,
   HELLO,
@@ -167,6 +167,41 @@ test('all sessions together keep only the latest streams that were delivered', a
     statuses.push((await session.get({ 'Last-Event-ID': id })).status);
   expect(statuses).toEqual([400, 400, 200, 200, 200, 200, 200]);
   expect((await registry.snapshot()).logs.bytes).toBeLessThan(16 * 2 ** 20);
+});
+
+test.each([
+  ['larger than the whole store', [3e7]],
+  ['large, one after another', [7e6, 7e6, 7e6]],
+])("answers that are %s leave another caller's delivered stream alone", async (_, lengths) => {
+  const { url, next } = await setUp();
+  async function deliver(session, length) {
+    const { held, stream } = await streamingCall(session, next);
+    const resume = { 'Last-Event-ID': stream.lastEventId };
+    held.finish('x'.repeat(length));
+    expect((await stream.rest()).at(-1).result.content[0].text).toHaveLength(length);
+    return () => session.get(resume);
+  }
+  const resumeBobs = await deliver(await open(url, login('bob')), 5);
+  const ann = await open(url, login('ann'));
+  for (const length of lengths) await deliver(ann, length);
+  expect(await textOf(resumeBobs())).toBe('xxxxx');
+});
+
+test('a client that resumes an answer too large to keep is told so, under its own id', async () => {
+  const { url, next } = await setUp();
+  const session = await open(url);
+  const id = 'a "quoted" id';
+  const holding = next('held');
+  const stream = eventsOf(await session.send(toolCall('hold', '', undefined, id)));
+  const { notify, finish } = await holding;
+  await notify({ method: 'notifications/message', params: { level: 'info', data: '' } });
+  await stream.next();
+  await stream.drop();
+  finish('x'.repeat(9e6));
+  const resumed = await session.listen(stream.lastEventId);
+  expect(await resumed.rest()).toMatchObject([
+    { id, error: { message: expect.stringMatching(/too large to keep/) } },
+  ]);
 });
 
 /** A session that is asleep, and whose next rebuild waits until the test calls `build`. */

@@ -11,7 +11,7 @@ export interface CallContext {
 }
 
 /** Where the context rides, on the object that each SDK passes from transport to handler. */
-export const CONTEXT = Symbol('sessionward.callContext');
+const CONTEXT = Symbol('sessionward.callContext');
 
 interface Carrier {
   readonly [CONTEXT]: CallContext;
@@ -48,62 +48,71 @@ export interface Extra {
   closeStandaloneSSEStream?: () => void;
 }
 
+/** `abort` is for a request that its client cancels by dropping the connection. */
 export function extraOf(
   { req, authInfo, caller }: Visit,
   context: CallContext = { caller, flood: undefined },
+  abort?: AbortController,
 ): Extra {
-  const requestInfo = new RequestInfo(req, context);
+  const requestInfo = new RequestInfo(req, context, abort);
   // Building a Request costs more than the rest of a call, and few handlers look at it.
   const request = new Proxy({ requestInfo }, BUILD_ON_FIRST_USE) as unknown as Request;
   return { authInfo, requestInfo, request };
-}
-
-/** The request's URL and headers. The body has been read, so it is left out. */
-export function webRequestOf(req: ExpressRequest, signal?: AbortSignal): Request {
-  const headers: [string, string][] = [];
-  for (const [name, value] of Object.entries(req.headers)) {
-    // HTTP/2's pseudo-headers are not valid names.
-    if (value !== undefined && !name.startsWith(':')) headers.push([name, String(value)]);
-  }
-  return new Request(urlOf(req), { method: req.method, headers, signal });
 }
 
 class RequestInfo implements Carrier {
   readonly headers: ExpressRequest['headers'];
   readonly #req: ExpressRequest;
   readonly #context: CallContext;
+  readonly #abort: AbortController | undefined;
+  #webHeaders: Headers | undefined;
   #webRequest: Request | undefined;
 
-  constructor(req: ExpressRequest, context: CallContext) {
+  constructor(req: ExpressRequest, context: CallContext, abort: AbortController | undefined) {
     this.headers = req.headers;
     this.#req = req;
     this.#context = context;
+    this.#abort = abort;
   }
 
   get url(): URL {
     return urlOf(this.#req);
   }
 
-  get webRequest(): Request {
-    return (this.#webRequest ??= webRequestOf(this.#req));
-  }
-
   get [CONTEXT](): CallContext {
     return this.#context;
+  }
+
+  /** A member of the web Request, which has no body. Those that the SDK reads need no Request. */
+  webMember(name: string | symbol): unknown {
+    const { method } = this.#req;
+    if (name === CONTEXT) return this.#context;
+    if (name === 'method') return method;
+    if (name === 'signal' && this.#abort) return this.#abort.signal;
+    const headers = (this.#webHeaders ??= webHeadersOf(this.#req));
+    if (name === 'headers') return headers;
+    const signal = this.#abort?.signal;
+    const request = (this.#webRequest ??= new Request(this.url, { method, headers, signal }));
+    const value: unknown = Reflect.get(request, name);
+    return typeof value === 'function' && name !== 'constructor' ? value.bind(request) : value;
   }
 }
 
 const BUILD_ON_FIRST_USE: ProxyHandler<{ requestInfo: RequestInfo }> = {
-  get({ requestInfo }, name) {
-    if (name === CONTEXT) return requestInfo[CONTEXT];
-    const { webRequest } = requestInfo;
-    const value: unknown = Reflect.get(webRequest, name);
-    return typeof value === 'function' && name !== 'constructor' ? value.bind(webRequest) : value;
-  },
+  get: ({ requestInfo }, name) => requestInfo.webMember(name),
   has: (_, name) => name in Request.prototype,
   ownKeys: () => [],
   getPrototypeOf: () => Request.prototype,
 };
+
+function webHeadersOf(req: ExpressRequest): Headers {
+  const headers = new Headers();
+  for (const [name, value] of Object.entries(req.headers)) {
+    // HTTP/2's pseudo-headers are not valid names.
+    if (value !== undefined && !name.startsWith(':')) headers.append(name, String(value));
+  }
+  return headers;
+}
 
 function urlOf(req: ExpressRequest): URL {
   const path = req.originalUrl.replace(/^(?:https?:\/\/[^/]*)?\/?/i, '/');

@@ -7,7 +7,6 @@ import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { budgetOwnerOf } from '../registry/caller.js';
 import type { Dropped, OwnerName, Part, SessionName, Snapshot } from '../registry/core.js';
 import { bearerOf } from '../registry/credentials.js';
-import { Quota } from '../registry/quota.js';
 import { allowBrowser, answerPreflight } from './cors.js';
 import { RouterName, type RouterNews } from './instances.js';
 import type { McpSettings } from './options.js';
@@ -15,7 +14,6 @@ import {
   Envelope,
   invalidMessage,
   isRequest,
-  jsonOf,
   type Message,
   parsePost,
   type Post,
@@ -29,10 +27,10 @@ import {
   sendRefusal,
   SERVER_FAILED,
   SESSION_NOT_FOUND,
-  unavailable,
 } from './refusals.js';
 import { acceptsJson, acceptsStream } from './reply.js';
 import { Reuse } from './reuse/reuse.js';
+import { RunningWork } from './running-work.js';
 import { Builds } from './server.js';
 import { SessionEra } from './session/session-era.js';
 import { SessionTable } from './session/table.js';
@@ -42,16 +40,6 @@ import { identify, reportRefusal, sessionHeader, versionHeader, type Visit } fro
 const SWEEP_MS = 1000;
 const DRAIN_POLL_MS = 20;
 const LAST_KEEP_ALIVE_MS = 500;
-/** The limits on the number of running calls are enough for a request up to this size. */
-const SMALL_POST_BYTES = 4096;
-/** How many of the largest bodies one owner's running calls may hold, and those of all. */
-const RUNNING_BODIES = { each: 4, total: 8 };
-const MIN_BODY_BYTES = 4 * 2 ** 20;
-
-const TOO_MUCH_RUNNING = unavailable(
-  'request_limit_reached',
-  'Too many large requests are running. The server can raise maxBodyBytes.',
-);
 
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
 export class Endpoint implements Part {
@@ -63,7 +51,7 @@ export class Endpoint implements Part {
   readonly #table: SessionTable;
   readonly #sessions: SessionEra;
   readonly #stateless: StatelessEra;
-  readonly #runningBytes: Quota;
+  readonly #running: RunningWork;
   readonly #sweeper: NodeJS.Timeout;
   #sweptAt = 0;
   #closed = false;
@@ -72,9 +60,7 @@ export class Endpoint implements Part {
     const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
     this.#readBody = jsonBodyReader(maxBodyBytes);
-    const unit = Math.max(maxBodyBytes, MIN_BODY_BYTES);
-    const { each, total } = RUNNING_BODIES;
-    this.#runningBytes = new Quota({ each: each * unit, total: total * unit });
+    this.#running = new RunningWork(settings);
     this.#name = new RouterName(core, name, (news) => this.#hear(news));
     this.#builds = new Builds(server, core.warnings);
     if (reusable) this.#reuse = new Reuse(settings, () => void this.#name.tell({ kind: 'stale' }));
@@ -100,15 +86,19 @@ export class Endpoint implements Part {
     const visit: Visit = { req, res, mount, tag, ...who };
     if (grant instanceof Refusal) return this.#refuse(visit, grant);
 
-    const post = req.method === 'POST' ? await this.#readPost(visit) : undefined;
+    const body =
+      req.method === 'POST'
+        ? await this.#readBody(req, res, budgetOwnerOf(visit.caller))
+        : undefined;
+    if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
+    const post = body && parsePost(body.value);
     if (post instanceof Refusal) return this.#refuse(visit, post);
-    // The app's own parser may have a higher limit than the router's.
-    const bytes = post ? Math.min(bytesOf(req, post), settings.maxBodyBytes) : 0;
-    const large = bytes > SMALL_POST_BYTES && post!.messages.some(isRequest);
-    const giveBack = large
-      ? this.#runningBytes.take(budgetOwnerOf(visit.caller), bytes)
-      : undefined;
-    if (large && !giveBack) return this.#refuse(visit, TOO_MUCH_RUNNING, post);
+    // A cancel or an answer always gets through, since running work may be waiting for it.
+    const calls = post?.messages.filter(isRequest) ?? [];
+    const era = calls.some((call) => isStateless(req, call)) ? 'stateless' : 'session';
+    const giveBack =
+      calls.length > 0 ? this.#running.take(visit, body!, era, calls.length) : undefined;
+    if (giveBack instanceof Refusal) return this.#refuse(visit, giveBack, post);
     try {
       const refusal = await this.#serve(visit, post);
       // A 404 would make the client give up a session that another instance can serve.
@@ -118,7 +108,9 @@ export class Endpoint implements Part {
       settings.core.warnings.fault('server_failed', 'An MCP request failed', error, req);
       this.#refuse(visit, SERVER_FAILED, post);
     }
-    if (giveBack) void Promise.resolve(visit.running?.finished()).then(giveBack);
+    if (!giveBack) return;
+    if (visit.running) visit.running.whenFinished(giveBack);
+    else giveBack();
   }
 
   async announce(news: RouterNews): Promise<void> {
@@ -182,13 +174,6 @@ export class Endpoint implements Part {
     clearInterval(this.#sweeper);
     this.#name.close();
     return this.reset();
-  }
-
-  async #readPost({ req, res, caller }: Visit): Promise<Post | Refusal> {
-    const body = await this.#readBody(req, res, budgetOwnerOf(caller));
-    if (!(body instanceof Refusal)) return parsePost(body.value);
-    if (body.code !== 'body_too_large') return body;
-    return new Refusal(body.code, `${body.detail} The server can raise maxBodyBytes.`);
   }
 
   async #serve(visit: Visit, post: Post | undefined): Promise<Refusal | undefined> {
@@ -261,9 +246,9 @@ function isInitialize(message: Message): message is RpcRequest {
   return isRequest(message) && message.method === 'initialize';
 }
 
-function bytesOf({ headers }: Request, post: Post): number {
-  const declared = headers['content-encoding'] ? undefined : headers['content-length'];
-  return declared ? Number(declared) : (jsonOf(post)?.length ?? 0);
+function withRemedy(unread: Refusal): Refusal {
+  if (unread.code !== 'body_too_large') return unread;
+  return new Refusal(unread.code, `${unread.detail} The server can raise maxBodyBytes.`);
 }
 
 /**

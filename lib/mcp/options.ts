@@ -92,6 +92,8 @@ export interface McpSessionRouterOptions {
   maxBodyBytes?: number;
 }
 
+export const DEFAULT_MAX_SESSIONS = 256;
+export const DEFAULT_MAX_BODY_BYTES = 4 * 2 ** 20;
 const MINUTE_MS = 60_000;
 /** Limits on the streams that hold no server, for each of `maxSessions`. */
 const STREAMS_PER_SLOT = 40;
@@ -105,7 +107,7 @@ const schema = z.strictObject({
   server: callback<ServerFactory>(),
   onSessionEnd: callback<(end: McpSessionEnd) => unknown>().optional(),
   reusable: z.boolean().default(false),
-  maxSessions: positiveInteger.default(256),
+  maxSessions: positiveInteger.default(DEFAULT_MAX_SESSIONS),
   maxUnauthenticatedSessions: positiveInteger.optional(),
   maxSessionsPerIdentity: positiveInteger.optional(),
   idleTtlMs: positiveInteger.default(30 * MINUTE_MS),
@@ -130,7 +132,7 @@ const schema = z.strictObject({
     .default(false),
   flood: floodOption,
   allowedOrigins: allowedOriginsOption,
-  maxBodyBytes: positiveInteger.default(4 * 2 ** 20),
+  maxBodyBytes: positiveInteger.default(DEFAULT_MAX_BODY_BYTES),
 });
 
 export type McpSettings = ReturnType<typeof parseMcpOptions>;

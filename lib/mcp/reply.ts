@@ -1,7 +1,8 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { sendJson } from '../http/respond.js';
-import { eventOf, openEventStream } from '../stream/sse.js';
-import { type CallStream, privateStream } from './call-stream.js';
+import type { LogPage } from '../store/contract.js';
+import { Pump } from '../stream/pump.js';
+import { eventOf, KEEP_ALIVE, openEventStream } from '../stream/sse.js';
 
 const JSON_TYPE = /application\/(?:json|\*)|\*\/\*/i;
 const STREAM_TYPE = /text\/(?:event-stream|\*)|\*\/\*/i;
@@ -10,6 +11,28 @@ const STREAM_TYPE = /text\/(?:event-stream|\*)|\*\/\*/i;
 export const PRIME_AFTER_MS = 50;
 /** Where no id can be given yet, a stream is only worth having for its keep-alives. */
 const STREAM_AFTER_MS = 1000;
+
+/** How far the client of a call may fall behind before it misses notifications. */
+export const MAX_UNREAD_BYTES = 4 * 2 ** 20;
+
+/** Tells a pump that there is nothing to do yet. */
+export const NO_NEWS: LogPage = {
+  epoch: '',
+  state: 'open',
+  first: 0,
+  last: 0,
+  chunks: [],
+  next: 0,
+};
+
+/** The event stream of one POST. */
+export interface ReplyStream {
+  readonly reader: Pump;
+  /** Resolves once a client that reads from this instance has kept up. */
+  send(json: string): Promise<void>;
+  answer(json: string): void;
+  end(): void;
+}
 
 export function acceptsJson({ headers }: IncomingMessage): boolean {
   return !headers.accept || JSON_TYPE.test(headers.accept);
@@ -23,13 +46,13 @@ export function acceptsStream({ headers }: IncomingMessage): boolean {
 export class Reply {
   readonly #answers: string[] = [];
   #awaited: number;
-  #stream: CallStream | undefined;
+  #stream: ReplyStream | undefined;
   #timer: NodeJS.Timeout | undefined;
   #markFinished: (() => void) | undefined;
 
   constructor(
     private readonly res: ServerResponse,
-    private readonly openStream: (res: ServerResponse) => CallStream = privateStream,
+    private readonly openStream?: () => ReplyStream,
     private readonly batchSize?: number,
   ) {
     this.#awaited = batchSize ?? 1;
@@ -39,9 +62,10 @@ export class Reply {
     return this.#stream !== undefined;
   }
 
-  /** Resolves once every request has been settled. */
-  async finished(): Promise<void> {
-    if (this.#awaited > 0) await new Promise<void>((resolve) => (this.#markFinished = resolve));
+  /** Calls back once every request has been settled. */
+  whenFinished(callback: () => void): void {
+    if (this.#awaited > 0) this.#markFinished = callback;
+    else callback();
   }
 
   /** Says that an answer will take a while, if it has not come already. */
@@ -53,11 +77,11 @@ export class Reply {
   }
 
   /** Switches to a stream. Undefined if the client takes none, or has left with no id to resume. */
-  stream(): CallStream | undefined {
+  stream(): ReplyStream | undefined {
     const { res } = this;
     if (this.#stream || res.destroyed || res.headersSent) return this.#stream;
     if (!acceptsStream(res.req)) return undefined;
-    const stream = (this.#stream = this.openStream(res));
+    const stream = (this.#stream = this.openStream?.() ?? new PrivateStream(res));
     for (const json of this.#answers.splice(0)) stream.answer(json);
     return stream;
   }
@@ -83,11 +107,61 @@ export class Reply {
   #sendWhole(status: number): void {
     const { res } = this;
     const answers = this.#answers;
-    if (answers.length > 0 && acceptsJson(res.req)) {
+    // A stream has no way to give an error's status.
+    if (answers.length > 0 && (status !== 200 || acceptsJson(res.req))) {
       const json = this.batchSize === undefined ? answers[0]! : `[${answers.join(',')}]`;
       return sendJson(res, status, json);
     }
     openEventStream(res);
     res.end(answers.map((json) => eventOf('message', json)).join(''));
+  }
+}
+
+/** A stream that nobody can resume. It keeps only what its client has yet to be sent. */
+class PrivateStream implements ReplyStream {
+  readonly reader: Pump;
+  readonly #unread = new Set<Buffer>();
+  #unreadBytes = 0;
+  #state: LogPage['state'] = 'open';
+
+  constructor(res: ServerResponse) {
+    openEventStream(res);
+    this.reader = new Pump(this, res, { after: 0, keepAlive: KEEP_ALIVE });
+    void this.reader.done.then(() => res.end());
+  }
+
+  send(json: string): Promise<void> {
+    this.answer(json);
+    return this.reader.caughtUp();
+  }
+
+  /** The answer is the last event, so nothing pushes it out. */
+  answer(json: string): void {
+    for (const oldest of this.#unread) {
+      if (this.#unreadBytes <= MAX_UNREAD_BYTES) break;
+      this.#unread.delete(oldest);
+      this.#unreadBytes -= oldest.length;
+    }
+    const event = Buffer.from(eventOf('message', json));
+    this.#unread.add(event);
+    this.#unreadBytes += event.length;
+  }
+
+  end(): void {
+    this.#state = 'ended';
+    void this.reader.caughtUp();
+  }
+
+  async read(after: number): Promise<LogPage> {
+    if (after === Infinity) return NO_NEWS;
+    const chunks = [...this.#unread];
+    this.#unread.clear();
+    this.#unreadBytes = 0;
+    return { ...NO_NEWS, state: this.#state, chunks };
+  }
+
+  /** Each write wakes the reader itself. */
+  watch(): () => void {
+    return () => {};
   }
 }

@@ -55,7 +55,7 @@ export class Transport {
   onclose?: () => void;
   readonly #calls = new Map<RequestId, RunningCall>();
   /** Marks the server's requests, so that an answer can reach no other server. */
-  readonly #prefix = `${randomBytes(6).toString('base64url')}:`;
+  #mark: string | undefined;
   #resolveScopes: ScopeResolver | undefined;
   /** The first is 1, since v1 ignores a cancel for 0. */
   #lastId = 0;
@@ -68,6 +68,10 @@ export class Transport {
 
   get callCount(): number {
     return this.#calls.size;
+  }
+
+  get #prefix(): string {
+    return (this.#mark ??= `${randomBytes(6).toString('base64url')}:`);
   }
 
   async start(): Promise<void> {}
@@ -106,9 +110,9 @@ export class Transport {
     { method, params }: Omit<RpcNotification, 'jsonrpc'>,
     extra: Extra,
     call: RunningCall,
+    id: RequestId = ++this.#lastId,
   ): void {
     if (this.#closed) return call.settle(CLOSED);
-    const id = ++this.#lastId;
     this.#calls.set(id, call);
     if (this.#deliver({ jsonrpc: '2.0', id, method, params }, extra)) return;
     this.#take(id)?.settle(failure(RpcCode.invalidRequest, 'The server could not read this.'));
@@ -121,8 +125,8 @@ export class Transport {
     });
   }
 
-  notify(notification: RpcNotification): void {
-    this.#deliver(notification);
+  notify(notification: RpcNotification, extra?: Extra): void {
+    this.#deliver(notification, extra);
   }
 
   /** Cancels the oldest call that has the client's id. False if there is none. */

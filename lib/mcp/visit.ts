@@ -6,6 +6,7 @@ import type { Grant } from '../registry/bearer.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { scopesOf, verifiedTokenOf } from './oauth/claims.js';
 import type { McpSettings } from './options.js';
+import { type Access, DIRECT, PROVISIONAL } from './pairing/access.js';
 import { isObject } from './protocol.js';
 
 /** What both SDKs hand to handlers, and what their `requireBearerAuth` puts at `req.auth`. */
@@ -18,18 +19,6 @@ export interface AuthInfo {
   extra?: Record<string, unknown>;
 }
 
-/** On whose authority a request acts. It reaches only a server that was built for the same one. */
-export type Access =
-  /** That of its own credentials, if it has any. */
-  | { kind: 'direct' }
-  /** Nobody's. It was let in with no token, and only so that it can pair. */
-  | { kind: 'provisional' }
-  /** That of the token which its session was given. `secret` names the logs of that account. */
-  | { kind: 'paired'; token: string; caller: Caller; secret: string };
-
-export const DIRECT: Access = { kind: 'direct' };
-export const PROVISIONAL: Access = { kind: 'provisional' };
-
 /** One HTTP request, and who is behind it. Only pairing changes the last three. */
 export interface Visit {
   readonly req: Request;
@@ -39,7 +28,7 @@ export interface Visit {
   /** Names the router in the store. */
   readonly tag: string;
   /** Set while its calls run on after the request has been served. */
-  running?: { finished(): Promise<void> };
+  running?: { whenFinished(callback: () => void): void };
   caller: Caller;
   authInfo: AuthInfo | undefined;
   access: Access;

@@ -1,9 +1,9 @@
 import { afterEach, expect, test } from '@jest/globals';
 import { redisStore } from 'sessionward/redis';
 import { login, MINUTE, setUp } from '../../mcp/support/router.js';
-import { open } from '../../mcp/support/wire.js';
+import { initialize, open } from '../../mcp/support/wire.js';
 import { connect } from '../../support/redis-clients.js';
-import { describeRedis, until, useRedis } from '../../support/redis.js';
+import { describeRedis, useRedis } from '../../support/redis.js';
 import { TIMEOUT_MS } from './fleet.js';
 
 describeRedis('the end of an MCP session on Redis', () => {
@@ -18,11 +18,12 @@ describeRedis('the end of an MCP session on Redis', () => {
   });
 
   /** A `deaf` instance hears no message from the others. */
-  async function start(ends, { deaf = false } = {}) {
+  async function start(ends, { deaf = false, reusable = false } = {}) {
     const { client, disconnect } = await connect('node-redis', { port: redis.server.port });
     const store = redisStore({ client, prefix: redis.prefix, timeoutMs: TIMEOUT_MS });
     if (deaf) store.subscribe = () => ({ ready: Promise.resolve(), cancel() {} });
-    const instance = await setUp({ store, onSessionEnd: ({ sessionId }) => ends.push(sessionId) });
+    const onSessionEnd = ({ sessionId }) => ends.push(sessionId);
+    const instance = await setUp({ store, reusable, onSessionEnd });
     instances.push({ ...instance, disconnect });
     return instance;
   }
@@ -36,12 +37,6 @@ describeRedis('the end of an MCP session on Redis', () => {
       await open(holder.url, login('ann')),
       await open(holder.url, login('bob')),
     ];
-    // This settles the holder's accounts, from which the other instance lists the sessions.
-    await holder.registry.snapshot();
-    // The other has served no request, so it needs the accounts of the router's paths too.
-    const client = await redis.client();
-    await until(async () => (await client.keys(`${redis.prefix}*mcp-tags*entries`)).length > 0);
-
     await admin.registry.forget({ principal: 'ann' });
     expect(new Set(ends)).toEqual(new Set([asleep.id, live.id]));
     expect([await asleep.status(), await live.status(), await other.status()]).toEqual([
@@ -50,4 +45,20 @@ describeRedis('the end of an MCP session on Redis', () => {
     await holder.registry.close();
     expect(ends).toHaveLength(2);
   });
+
+  test.each([false, true])(
+    'forget reports a session opened just before it, reusable: %s',
+    async (reusable) => {
+      const ends = [];
+      const [holder, admin] = [await start(ends, { reusable }), await start(ends, { reusable })];
+      const opened = [];
+      for (let round = 0; round < 3; round += 1) {
+        for (let count = 0; count < 2; count += 1) {
+          opened.push((await initialize(holder.url, login('ann'))).headers.get('mcp-session-id'));
+        }
+        await admin.registry.forget({ principal: 'ann' });
+        expect(ends.toSorted()).toEqual(opened.toSorted());
+      }
+    },
+  );
 });

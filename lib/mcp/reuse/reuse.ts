@@ -6,7 +6,6 @@ import { digestOf } from '../../registry/identity.js';
 import { Quota } from '../../registry/quota.js';
 import type { McpSettings } from '../options.js';
 import { type Answer, isList, jsonOf, type RpcRequest } from '../protocol.js';
-import type { SessionFields } from '../session/record.js';
 import type { Visit } from '../visit.js';
 import { ServerPool } from './pool.js';
 
@@ -27,11 +26,6 @@ interface Cached {
   json: string;
   owner: string;
   hinted: boolean;
-}
-
-interface SessionView {
-  record: { fields: SessionFields };
-  server: { stamp: Stamp | undefined } | undefined;
 }
 
 /** All that `reusable` adds: a cache of handshakes and lists, and a pool of stateless servers. */
@@ -96,18 +90,6 @@ export class Reuse {
     this.#answers.set(name, { json, owner: stamp.owner, hinted }, { ttl });
   }
 
-  answerInSession(session: SessionView, visit: Visit, request: RpcRequest): string | undefined {
-    if (request.method === 'ping') return '{}';
-    // A server from before a list change may be the one that changed.
-    const stamp = session.server?.stamp;
-    if (!isCacheable(request) || (stamp && !this.isCurrent(stamp))) return undefined;
-    return this.answer(this.stampOf(visit), clientOf(session), request);
-  }
-
-  keepFromSession(session: SessionView, stamp: Stamp, request: RpcRequest, answer: Answer): void {
-    if (isCacheable(request)) this.keep(stamp, clientOf(session), request, answer);
-  }
-
   /** A server has said that one of its lists changed. */
   listChanged(): void {
     this.forget('replaced');
@@ -148,12 +130,8 @@ function keyOf({ req, mount, caller, authInfo, access }: Visit): string {
   return `${who}\n${claims}\n${user}\n`;
 }
 
-function clientOf({ record: { fields } }: SessionView): string {
-  return `${fields.pairs ?? 0}${fields.hello}`;
-}
-
 /** A handshake, or the first page of a list. Any parameter of a list might change the answer. */
-function isCacheable({ method, params = {} }: RpcRequest): boolean {
+export function isCacheable({ method, params = {} }: RpcRequest): boolean {
   if (method === 'initialize') return true;
   if (!isList(method) && method !== 'server/discover') return false;
   return Object.keys(params).every((name) => name === '_meta');

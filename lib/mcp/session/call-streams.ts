@@ -1,13 +1,14 @@
 import type { ServerResponse } from 'node:http';
 import { setTimeout as delay } from 'node:timers/promises';
-import { LRUCache } from 'lru-cache';
 import { Refusal, storeUnavailable } from '../../refusal.js';
+import { budgetOwnerOf } from '../../registry/caller.js';
 import type { Log, LogPage } from '../../store/contract.js';
 import { Pump } from '../../stream/pump.js';
 import { KEEP_ALIVE, openEventStream } from '../../stream/sse.js';
-import { CALL_TERMS, CallStream, openingOf, skippingGaps } from '../call-stream.js';
+import { Crowd } from '../crowd.js';
 import type { RpcRequest } from '../protocol.js';
 import { CallEventIds } from './call-event-ids.js';
+import { CALL_TERMS, CallStream, openingOf, skippingGaps } from './call-stream.js';
 import type { SessionStreams } from './streams.js';
 
 const KEEP_DELIVERED_MS = 30_000;
@@ -31,16 +32,28 @@ export async function linger(lastEvents: Promise<unknown>): Promise<void> {
  * The logs that a POST has delivered whole, of all a router's sessions. Each is kept a little
  * longer, since a response that went out whole may still have been lost on its way.
  */
-export function deliveredLogs(now: () => number) {
-  return new LRUCache<Log, number>({
-    maxSize: MAX_DELIVERED_BYTES,
-    sizeCalculation: (bytes) => Math.min(bytes + BYTES_PER_LOG, MAX_DELIVERED_BYTES),
-    ttl: KEEP_DELIVERED_MS - 1,
-    ttlResolution: 0,
-    perf: { now },
-    // It expires by itself if the store is down.
-    dispose: (_, log) => void log.delete().catch(() => {}),
-  });
+export class DeliveredLogs {
+  readonly #kept = new Crowd<{ log: Log; until: number }>(false);
+
+  constructor(private readonly now: () => number) {}
+
+  add(log: Log, owner: string, bytes: number): void {
+    this.#kept.add({ log, until: this.now() + KEEP_DELIVERED_MS }, owner, bytes + BYTES_PER_LOG);
+    for (const evicted of this.#kept.trim({ bytes: MAX_DELIVERED_BYTES })) discard(evicted.log);
+  }
+
+  sweep(): void {
+    for (const each of this.#kept) {
+      if (each.until > this.now()) return;
+      this.#kept.delete(each);
+      discard(each.log);
+    }
+  }
+}
+
+/** The log expires by itself if the store is down. */
+export function discard(log: Log): void {
+  log.delete().catch(() => {});
 }
 
 /** The streams of one session's calls. Each is a log that any instance can resume. */
@@ -52,7 +65,7 @@ export class CallStreams {
 
   constructor(
     private readonly host: SessionStreams,
-    private readonly delivered: LRUCache<Log, number>,
+    private readonly delivered: DeliveredLogs,
   ) {}
 
   get reading(): boolean {
@@ -75,7 +88,7 @@ export class CallStreams {
     this.#running.set(ids.logName, stream);
     void stream.done.then((delivered) => {
       this.#running.delete(ids.logName);
-      if (delivered) this.delivered.set(log, stream.bytes);
+      if (delivered) this.delivered.add(log, budgetOwnerOf(host.session.caller), stream.bytes);
     });
     return stream;
   }

@@ -2,8 +2,8 @@ import type { Caller } from '../../registry/caller.js';
 import type { Dropped } from '../../registry/core.js';
 import { isPrincipalOwner, principalOwner, reaches } from '../../store/owner.js';
 import type { McpSettings } from '../options.js';
+import type { Access } from '../pairing/access.js';
 import type { McpCloseReason } from '../server.js';
-import type { Access } from '../visit.js';
 import type { SessionRecord } from './record.js';
 
 /** What `onSessionEnd` is told. */
@@ -19,7 +19,7 @@ type Recorded = Pick<SessionRecord, 'id' | 'owner' | 'fields'>;
 /** A paired session is its account's, though its record is still that of whoever opened it. */
 export function callerOf({ owner, fields }: Recorded, access?: Access): McpSessionEnd['caller'] {
   const { session } = fields;
-  if (access?.kind === 'paired') {
+  if (access?.caller) {
     const { caller } = access;
     return { principal: caller.principal, owner: caller.owner, tenant: caller.tenant, session };
   }

@@ -2,9 +2,10 @@ import { randomBytes } from 'node:crypto';
 import type { Log, LogPage, LogTerms, LogWriter } from '../../store/contract.js';
 import { Pump } from '../../stream/pump.js';
 import { eventOf, framesOf, KEEP_ALIVE, openEventStream, parseEventId } from '../../stream/sse.js';
-import { NO_NEWS, openingOf } from '../call-stream.js';
+import { NO_NEWS } from '../reply.js';
 import type { Visit } from '../visit.js';
-import { linger } from './call-streams.js';
+import { openingOf } from './call-stream.js';
+import { discard, linger } from './call-streams.js';
 import type { SessionFields } from './record.js';
 import type { SessionStreams } from './streams.js';
 
@@ -101,8 +102,7 @@ export class GetStream {
 
   /** Drops all that has been sent. An open response goes on with the log that the host now names. */
   discard(): void {
-    // It expires by itself if the store is down.
-    this.#log.delete().catch(() => {});
+    discard(this.#log);
     this.#log = this.host.logAt('get');
     this.#writer = undefined;
   }

@@ -1,6 +1,7 @@
 import * as z from 'zod';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
+import type { Fields } from '../../store/contract.js';
 import {
   invalidMessage,
   jsonOf,
@@ -12,7 +13,7 @@ import {
 import { SERVER_FAILED, SESSION_NOT_FOUND } from '../refusals.js';
 import { Reply } from '../reply.js';
 import { chargeAllocation, type Visit } from '../visit.js';
-import type { Pairing } from './pairing.js';
+import type { Answers } from './answers.js';
 import type { Session } from './session.js';
 import type { SessionTable } from './table.js';
 
@@ -30,12 +31,13 @@ const helloSchema = z.object({
   clientInfo: z.looseObject({ name: z.string(), version: z.string() }),
 });
 
-/** Opens a new session, whatever stale id the request carries. */
+/** Opens a new session, whatever stale id the request carries. `begin` adds to its record. */
 export async function initialize(
   table: SessionTable,
-  pairing: Pairing | undefined,
+  answers: Answers,
   visit: Visit,
   request: RpcRequest,
+  begin: () => Fields | undefined,
 ): Promise<Refusal | undefined> {
   const hello = (await chargeAllocation(table.settings, visit)) ?? helloOf(request.params);
   if (hello instanceof Refusal) return hello;
@@ -48,13 +50,13 @@ export async function initialize(
     hello,
     ...(caller.session !== undefined && { session: caller.session }),
     ...(caller.tenant !== undefined && { tenant: caller.tenant }),
-    ...pairing?.begin(visit),
+    ...begin(),
   });
   const session = table.enter(record, visit.caller);
   try {
     const json =
-      (await answerFromCache(table, session, visit, request)) ??
-      (await answerFromServer(table, pairing, session, visit, request));
+      (await answerFromCache(answers, session, visit, request)) ??
+      (await answerFromServer(answers, session, visit, request));
     if (json instanceof Refusal) {
       // The app has heard of the session only if its factory was called.
       void (session.server || json === SERVER_FAILED
@@ -73,12 +75,12 @@ export async function initialize(
 
 /** A session that starts this way is only a record, until a call needs a server. */
 async function answerFromCache(
-  { reuse }: SessionTable,
+  answers: Answers,
   session: Session,
   visit: Visit,
   request: RpcRequest,
 ): Promise<string | Refusal | undefined> {
-  const result = reuse?.answerInSession(session, visit, request);
+  const result = answers.cached(session, visit, request);
   if (result === undefined) return undefined;
   const { record } = session;
   const { fields } = record;
@@ -91,31 +93,28 @@ async function answerFromCache(
 }
 
 async function answerFromServer(
-  { reuse }: SessionTable,
-  pairing: Pairing | undefined,
+  answers: Answers,
   session: Session,
   visit: Visit,
   request: RpcRequest,
 ): Promise<string | Refusal> {
   const { record } = session;
-  const stamp = reuse?.stampOf(visit);
   // A server keeps the client's description, so it gets the record's bounded one.
   const hello = { ...request.params, ...(JSON.parse(record.fields.hello) as Params) };
-  const answered = await session.open(visit, hello);
-  if (answered instanceof Refusal) return answered;
+  const opened = await session.servers.open(visit, hello);
+  if (opened instanceof Refusal) return opened;
+  const { server, answer } = opened;
   if (session.ended) return SESSION_NOT_FOUND;
   // A client that has left never learns the id.
-  if (answered.error || visit.res.destroyed) {
+  if (answer.error || visit.res.destroyed) {
     void session.end('failed');
-    return responseJson(request.id, answered);
+    return responseJson(request.id, answer);
   }
 
-  const answer = pairing?.amend(session, request, answered) ?? answered;
-  record.fields = { ...record.fields, version: String(answered.result.protocolVersion) };
+  record.fields = { ...record.fields, version: String(answer.result.protocolVersion) };
   // With no record, the other instances would answer 404 and strand the client.
   if ((await record.create(visit.tag)) === 'unavailable') return storeUnavailable();
-  reuse?.keepFromSession(session, stamp!, request, answer);
-  return responseJson(request.id, answer);
+  return answers.passOn(session, server, request, answer);
 }
 
 /** The part of `initialize` that the record keeps. */

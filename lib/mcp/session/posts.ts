@@ -5,21 +5,17 @@ import type { PublishingBudget } from '../instances.js';
 import type { McpSettings } from '../options.js';
 import {
   type Answer,
-  isList,
   isRequest,
   jsonOf,
   type Post,
   refusedCall,
   responseJson,
-  resultJson,
   type RpcRequest,
 } from '../protocol.js';
 import { refusalJson, SERVER_FAILED, SESSION_CHANGED } from '../refusals.js';
 import { PRIME_AFTER_MS, Reply } from '../reply.js';
-import type { Reuse } from '../reuse/reuse.js';
 import { reportRefusal, type Visit } from '../visit.js';
-import type { Lists } from './lists.js';
-import type { Pairing } from './pairing.js';
+import type { Answers } from './answers.js';
 import { isPreference, type SessionServer } from './session-server.js';
 import type { Session } from './session.js';
 
@@ -38,10 +34,8 @@ type Plan = string | Charge;
 export class Posts {
   constructor(
     private readonly settings: McpSettings,
-    private readonly lists: Lists,
+    private readonly answers: Answers,
     private readonly publishing: PublishingBudget,
-    private readonly pairing: Pairing | undefined,
-    private readonly reuse: Reuse | undefined,
   ) {}
 
   async serve(session: Session, visit: Visit, { messages, batch }: Post) {
@@ -107,7 +101,7 @@ export class Posts {
       else this.#call({ session, server: server!, visit, reply }, request, plan.context);
     }
     if (authInfo) reply.wait(waitMs);
-    if (server) void this.lists.check(session, server, visit);
+    if (server) void this.answers.lists.check(session, server, visit);
     return undefined;
   }
 
@@ -115,7 +109,7 @@ export class Posts {
   async #readyServer(session: Session, visit: Visit, requests: RpcRequest[]) {
     // One account's request must never reach a server that was built for another, or for none.
     if (session.access !== visit.access) return SESSION_CHANGED;
-    const server = await session.serverFor(visit);
+    const server = await session.servers.for(visit);
     if (server instanceof Refusal) return server;
     if (server.access !== visit.access) return SESSION_CHANGED;
     // A cancel, or an answer to the server's question, may come by way of another instance.
@@ -134,17 +128,11 @@ export class Posts {
   }
 
   async #plan(session: Session, visit: Visit, request: RpcRequest): Promise<Plan> {
-    const { id } = request;
-    const own = this.pairing && (await this.pairing.answer(session, visit, request));
-    if (own) return responseJson(id, own);
-    const cached = this.reuse?.answerInSession(session, visit, request);
-    if (cached !== undefined) {
-      this.lists.note(session, request, cached);
-      return resultJson(id, cached);
-    }
+    const own = await this.answers.own(session, visit, request);
+    if (own) return own;
     const charge = new Charge(this.settings, visit, request);
     const paid = await charge.pay(session.record.id);
-    return paid ? charge : responseJson(id, refusedCall(request, charge.refusal!));
+    return paid ? charge : responseJson(request.id, refusedCall(request, charge.refusal!));
   }
 
   #call(
@@ -162,19 +150,14 @@ export class Posts {
       extra.closeSSEStream = () => reply.stream()?.reader.stop();
       extra.closeStandaloneSSEStream = () => void session.streams.getIfAny?.hangUp();
     }
-    const conclude = (given: Answer) => {
-      const answer = this.pairing?.amend(session, request, given) ?? given;
-      this.reuse?.keepFromSession(session, server.stamp!, request, answer);
-      const list = isList(request.method) ? jsonOf(answer.result) : undefined;
-      if (list) this.lists.note(session, request, list);
-      reply.answer(list ? resultJson(request.id, list) : responseJson(request.id, answer));
-    };
+    const conclude = (answer: Answer) =>
+      reply.answer(this.answers.passOn(session, server, request, answer));
     server.transport.call(request, extra, {
       id: request.id,
       relate: (json) => reply.relate(json),
       settle(answer) {
         session.use();
-        if (session.outgoing?.closeIdle()) session.settle();
+        session.servers.closeIdle();
         if (!answer) return reply.answer(undefined);
         if (answer.error || !isPreference(request)) return conclude(answer);
         void server.remember(session, visit, request).then((failed) => conclude(failed ?? answer));

@@ -4,6 +4,7 @@ import type { Dropped } from '../../registry/core.js';
 import type { Change, Fields, Records, Usage, Written } from '../../store/contract.js';
 import { type RouterName, TAG_LENGTH } from '../instances.js';
 import type { McpSettings } from '../options.js';
+import type { PairingFields } from '../pairing/access.js';
 import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Visit } from '../visit.js';
 
@@ -21,33 +22,26 @@ const MAX_TAGS = 1000;
 const TAG_TTL_MS = 30 * 24 * 3_600_000;
 
 /** All that it takes to rebuild a session, as it is stored. It never holds a token. */
-export type SessionFields = Fields & {
-  readonly mount: string;
-  /** The tenant, named or guessed, that it was opened in. Without this field, any may use it. */
-  readonly scope?: string;
-  /** The parameters of `initialize`, as JSON. */
-  readonly hello: string;
-  readonly version?: string;
-  /** The app's own session and tenant that it was opened under, which `endSession` finds it by. */
-  readonly session?: string;
-  readonly tenant?: string;
-  readonly level?: string;
-  /** Set if the handshake came from the cache, until a server is first built. */
-  readonly unbuilt?: 1;
-  /** A random name for the latest GET; and once that has closed, the name and its last event id. */
-  readonly listener?: string;
-  readonly heard?: string;
-  /** Set if it began with no bearer. */
-  readonly pairs?: 1;
-  /** The end of its time to pair. */
-  readonly until?: number;
-  readonly guesses?: number;
-  /** The owner and tenant that it last paired as, whose subscriptions it holds. */
-  readonly pairedAs?: string;
-  readonly pairedScope?: string;
-  /** Counts the stored edits, so that an instance can tell newer fields from older. */
-  readonly revision?: number;
-};
+export type SessionFields = Fields &
+  PairingFields & {
+    readonly mount: string;
+    /** The tenant, named or guessed, that it was opened in. Without this field, any may use it. */
+    readonly scope?: string;
+    /** The parameters of `initialize`, as JSON. */
+    readonly hello: string;
+    readonly version?: string;
+    /** The app's own session and tenant that it was opened under, which `endSession` finds it by. */
+    readonly session?: string;
+    readonly tenant?: string;
+    readonly level?: string;
+    /** Set if the handshake came from the cache, until a server is first built. */
+    readonly unbuilt?: 1;
+    /** A random name for the latest GET; and once that has closed, the name and its last event id. */
+    readonly listener?: string;
+    readonly heard?: string;
+    /** Counts the stored edits, so that an instance can tell newer fields from older. */
+    readonly revision?: number;
+  };
 
 export type Edit = Pick<Change, 'set' | 'remove' | 'add'>;
 
@@ -114,6 +108,16 @@ export class SessionRecords {
     const change = { set: { maxEntries }, ttlMs: resurrectTtlMs + TAG_TTL_MS };
     const written = await this.#tags?.write('mcp', tag, change, core.now()).catch(() => undefined);
     if (written) this.#listedAt = core.now();
+  }
+
+  /**
+   * `forget` and `endSession` list an owner's sessions for `onSessionEnd`, and other instances list
+   * a record only once it is in the store's accounts. Asking for those settles them. Never rejects.
+   */
+  async makeListable(share: Records): Promise<void> {
+    const { core, onSessionEnd } = this.settings;
+    if (!onSessionEnd || !core.store.shared) return;
+    await Promise.allSettled([share.usage(core.now()), this.#tags?.usage(core.now())]);
   }
 
   /** Notes that records were dropped on purpose. Never rejects. */
@@ -193,7 +197,9 @@ export class SessionRecord {
     const change = { when: 'absent', set: this.fields, session, tenant, ttlMs } as const;
     const [written] = await Promise.all([this.#write(change), this.records.list(tag)]);
     if (!written) return 'unavailable';
-    return written.outcome === 'full' ? 'full' : 'stored';
+    if (written.outcome === 'full') return 'full';
+    await this.records.makeListable(this.share!);
+    return 'stored';
   }
 
   /** Restarts the record's clock, and takes in what other instances have changed. */

@@ -2,14 +2,14 @@ import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { bearerOf } from '../../registry/credentials.js';
 import { PublishingBudget } from '../instances.js';
 import type { McpSettings } from '../options.js';
+import { Pairing } from '../pairing/pairing.js';
 import { isRequest, type Post, type RpcRequest, SESSION_VERSIONS } from '../protocol.js';
 import { NOT_ACCEPTABLE, SESSION_NOT_FOUND, unsupportedVersion } from '../refusals.js';
 import { acceptsStream } from '../reply.js';
 import { reportRefusal, sessionHeader, versionHeader, type Visit } from '../visit.js';
+import { Answers } from './answers.js';
 import { isCallEventId } from './call-event-ids.js';
 import { initialize } from './handshake.js';
-import { Lists } from './lists.js';
-import { Pairing } from './pairing.js';
 import { Posts } from './posts.js';
 import { subscriptionsOf } from './session-server.js';
 import type { Session } from './session.js';
@@ -25,7 +25,7 @@ const SESSION_REQUIRED = new Refusal(
 /** Serves the protocol versions up to 2025-11-25, in which a client opens a session. */
 export class SessionEra {
   readonly #pairing: Pairing | undefined;
-  readonly #lists: Lists;
+  readonly #answers: Answers;
   readonly #posts: Posts;
   readonly #publishing: PublishingBudget;
 
@@ -35,12 +35,12 @@ export class SessionEra {
   ) {
     this.#publishing = new PublishingBudget(settings);
     if (settings.pairing) this.#pairing = new Pairing(settings, table);
-    this.#lists = new Lists(this.#pairing);
-    this.#posts = new Posts(settings, this.#lists, this.#publishing, this.#pairing, table.reuse);
+    this.#answers = new Answers(this.#pairing);
+    this.#posts = new Posts(settings, this.#answers, this.#publishing);
   }
 
   open(visit: Visit, request: RpcRequest): Promise<Refusal | undefined> {
-    return initialize(this.table, this.#pairing, visit, request);
+    return initialize(this.table, this.#answers, visit, request, () => this.#pairing?.begin(visit));
   }
 
   /** Serves a GET, a DELETE or a POST on a session that exists. */
@@ -102,12 +102,13 @@ export class SessionEra {
     } else {
       // Only a server sends updates. If there is no room for one, `notify` still reaches the stream.
       const subscriber = access.kind !== 'provisional' && subscriptionsOf(record.fields).length > 0;
-      if (subscriber) await session.serverFor(visit);
+      if (subscriber) await session.servers.for(visit);
       await streams.subscribe();
       if (session.ended) return SESSION_NOT_FOUND;
       await streams.get.listen(visit, lastEventId);
-      const server = this.#lists.inDoubt(session).length > 0 && (await session.serverFor(visit));
-      if (server && !(server instanceof Refusal)) void this.#lists.check(session, server, visit);
+      const { lists } = this.#answers;
+      const server = lists.inDoubt(session).length > 0 && (await session.servers.for(visit));
+      if (server && !(server instanceof Refusal)) void lists.check(session, server, visit);
     }
     // The session may have ended or changed hands, or a shutdown begun, while the stream opened.
     if (session.ended || session.access !== access) await streams.hangUp();

@@ -1,4 +1,5 @@
 import { extraOf } from '../call-context.js';
+import type { Access } from '../pairing/access.js';
 import {
   type Answer,
   failure,
@@ -7,10 +8,9 @@ import {
   type RpcNotification,
   type RpcRequest,
 } from '../protocol.js';
-import type { Stamp } from '../reuse/reuse.js';
 import type { Build, McpCloseReason } from '../server.js';
 import type { Transport } from '../transport.js';
-import type { Access, Visit } from '../visit.js';
+import type { Visit } from '../visit.js';
 import type { Edit, SessionFields, SessionRecord } from './record.js';
 import type { Tasks } from './tasks.js';
 
@@ -64,7 +64,6 @@ export class SessionServer {
     readonly transport: Transport,
     private readonly tasks: Tasks,
     readonly access: Access,
-    readonly stamp: Stamp | undefined,
   ) {}
 
   get working(): boolean {

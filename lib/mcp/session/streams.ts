@@ -1,8 +1,8 @@
 import type { Fields, Log, LogTerms } from '../../store/contract.js';
 import { Channel } from '../instances.js';
+import type { Access } from '../pairing/access.js';
 import { FIRST_PRIMED_VERSION, type RpcNotification, type RpcResponse } from '../protocol.js';
 import type { McpCloseReason } from '../server.js';
-import type { Access } from '../visit.js';
 import { CallStreams } from './call-streams.js';
 import { GetStream } from './get-stream.js';
 import type { SessionFields } from './record.js';
@@ -82,8 +82,7 @@ export class SessionStreams {
     return { ...terms, session: this.fields.session, tenant: this.fields.tenant };
   }
 
-  actFor(access: Access): void {
-    const secret = access.kind === 'paired' ? access.secret : '';
+  actFor({ secret = '' }: Access): void {
     if (secret === this.#secret) return;
     this.#secret = secret;
     this.#get?.discard();
@@ -128,7 +127,7 @@ export class SessionStreams {
       case 'record':
         session.record.adopt(news.fields);
         this.#get?.hangUpIfReplaced();
-        return session.catchUp();
+        return void session.servers.live?.catchUp(this.fields);
       case 'inbound':
         return void session.receive(news.message);
       case 'resumed':

@@ -9,7 +9,7 @@ import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds } from '../server.js';
 import { headerBytesOf, type Visit } from '../visit.js';
-import { deliveredLogs } from './call-streams.js';
+import { DeliveredLogs } from './call-streams.js';
 import { callerOf, Endings, isDropped } from './endings.js';
 import { hasListener } from './get-stream.js';
 import { REVIEW_MS, type SessionRecord, SessionRecords } from './record.js';
@@ -24,7 +24,7 @@ const BYTES_PER_SLEEPER = 12 * 1024;
 export class SessionTable implements SessionHost {
   readonly slots: Slots<Session>;
   readonly records: SessionRecords;
-  readonly delivered;
+  readonly delivered: DeliveredLogs;
   readonly endings: Endings;
   readonly #held = new Map<string, Session>();
   readonly #reviewedAt = new WeakMap<Session, number>();
@@ -38,7 +38,7 @@ export class SessionTable implements SessionHost {
   ) {
     this.slots = new Slots(settings);
     this.records = new SessionRecords(settings);
-    this.delivered = deliveredLogs(settings.core.now);
+    this.delivered = new DeliveredLogs(settings.core.now);
     this.endings = new Endings(settings);
   }
 
@@ -102,9 +102,9 @@ export class SessionTable implements SessionHost {
   /** Applies the clocks. `review` is called about once a minute for each open GET stream. */
   sweep(review: (session: Session, listener: Visit) => Promise<void>): void {
     const now = this.settings.core.now();
-    this.delivered.purgeStale();
+    this.delivered.sweep();
     for (const session of this.#held.values()) {
-      if (session.outgoing?.closeIdle()) this.settle(session);
+      session.servers.closeIdle();
       this.#expire(session);
       session.streams.getIfAny?.sweep();
       if (session.ended || now - this.#reviewedAt.get(session)! < REVIEW_MS) continue;

@@ -2,32 +2,53 @@ import { budgetOwnerOf } from '../../registry/caller.js';
 import { Crowd } from '../crowd.js';
 import type { McpSettings } from '../options.js';
 import { type RequestId, responseJson } from '../protocol.js';
+import { Reply } from '../reply.js';
 import { headerBytesOf, type Visit } from '../visit.js';
 
 /** How long a client may take to read the end of a stream that is being closed. */
 const LINGER_MS = 1000;
 /** What a stream takes on the heap beside its request, as measured. */
 const BYTES_PER_STREAM = 29 * 1024;
+const DATA = 'data: ';
 
-/** An open `subscriptions/listen` stream. */
+/** An open `subscriptions/listen` stream, which the SDK writes and the router passes on. */
 export class Listener {
   /** Set once the router has ended it: the result that tells the client that this was meant. */
-  closingResult: string | undefined;
+  #closingResult: string | undefined;
 
   constructor(
     readonly visit: Visit,
     private readonly id: RequestId,
+    /** Makes the SDK end its stream. */
     private readonly abort: AbortController,
-    /** Held because its signal, which tells the SDK of an abort, is collected along with it. */
-    readonly request: Request,
   ) {}
+
+  /** A client that takes no stream is sent nothing until the end. The last message is its answer. */
+  async forward(events: ReadableStream<Uint8Array>): Promise<void> {
+    const reply = new Reply(this.visit.res);
+    const decoder = new TextDecoder();
+    let unfinished = '';
+    let last: string | undefined;
+    for await (const chunk of events) {
+      const lines = (unfinished + decoder.decode(chunk, { stream: true })).split('\n');
+      unfinished = lines.pop()!;
+      for (const line of lines.filter((each) => each.startsWith(DATA))) {
+        await reply.relate((last = line.slice(DATA.length)));
+      }
+    }
+    reply.answer(reply.streaming ? this.#closingResult : last);
+  }
 
   end(): void {
     const _meta = { 'io.modelcontextprotocol/subscriptionId': this.id };
-    this.closingResult = responseJson(this.id, { result: { resultType: 'complete', _meta } });
+    this.#closingResult = responseJson(this.id, { result: { resultType: 'complete', _meta } });
     this.abort.abort();
     const { res } = this.visit;
     setTimeout(() => res.writableFinished || res.destroy(), LINGER_MS).unref();
+  }
+
+  drop(): void {
+    this.abort.abort();
   }
 }
 
@@ -37,13 +58,17 @@ export class Listeners {
 
   constructor(private readonly settings: McpSettings) {}
 
-  add(listener: Listener, bodyBytes: number): void {
+  add(listener: Listener, events: ReadableStream<Uint8Array>, bodyBytes: number): void {
     const { req, res, caller } = listener.visit;
-    if (res.destroyed) return;
+    if (res.destroyed) return listener.drop();
+    listener.forward(events).catch(() => void res.destroy());
     if (this.settings.core.draining) return listener.end();
     const bytes = BYTES_PER_STREAM + headerBytesOf(req) + bodyBytes;
     this.#open.add(listener, budgetOwnerOf(caller), bytes);
-    res.on('close', () => this.#open.delete(listener));
+    res.on('close', () => {
+      this.#open.delete(listener);
+      listener.drop();
+    });
     for (const evicted of this.#open.trim(this.settings.serverlessStreams)) evicted.end();
   }
 

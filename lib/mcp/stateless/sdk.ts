@@ -1,12 +1,10 @@
-import type { ServerResponse } from 'node:http';
 import type * as Sdk from '@modelcontextprotocol/server' with { 'resolution-mode': 'require' };
-import { sendJson } from '../../http/respond.js';
 import type { Notice } from '../instances.js';
-import { type Answer, failure, type RequestId, responseJson, RpcCode } from '../protocol.js';
+import type { Message } from '../protocol.js';
 import type { ScopeChallenge } from '../refusals.js';
-import type { Reply } from '../reply.js';
 import type { Build, ConnectableServer } from '../server.js';
-import type { AuthInfo } from '../visit.js';
+import type { Transport } from '../transport.js';
+import type { Extra } from '../call-context.js';
 
 type SdkCopy = Pick<typeof Sdk, 'createMcpHandler' | 'McpServer' | 'Server'>;
 
@@ -14,18 +12,9 @@ type SdkCopy = Pick<typeof Sdk, 'createMcpHandler' | 'McpServer' | 'Server'>;
 export interface StatelessServer {
   build: Build;
   server: ConnectableServer;
-  /** Serves one request with it, if the SDK finds its headers right and `admit` then agrees. */
-  fetch: (
-    request: Request,
-    body: unknown,
-    auth?: AuthInfo,
-    admit?: () => Promise<boolean>,
-  ) => Promise<Response>;
-  /** The SDK checks `Mcp-Param-*` headers for an `McpServer`, and not for a bare `Server`. */
-  checksParams: boolean;
+  transport: Transport;
+  copy: SdkCopy;
 }
-
-const DATA = 'data: ';
 
 /** The SDK's two builds are two copies, and each can serve only the servers of its own classes. */
 const LOADERS: (() => Promise<unknown>)[] = [
@@ -36,25 +25,45 @@ const LOADERS: (() => Promise<unknown>)[] = [
 /** The v2 SDK, which is loaded only once the app has built a v2 server. */
 export class SdkHandlers {
   readonly #handlers = new Map<SdkCopy, Sdk.McpHttpHandler>();
-  readonly #servers = new WeakMap<Request, () => Promise<ConnectableServer>>();
+  /** The server of each request that a handler is checking. */
+  readonly #servers = new Map<Request | undefined, ConnectableServer>();
 
   /** Undefined if the server comes from no copy of the SDK that this package can load. */
-  async bind(build: Build, server: ConnectableServer): Promise<StatelessServer | undefined> {
-    const copy =
-      [...this.#handlers.keys()].find((sdk) => owns(sdk, server)) ?? (await load(server));
-    if (!copy) return undefined;
-    const handler = this.#handlerOf(copy);
-    const fetch: StatelessServer['fetch'] = (request, parsedBody, authInfo, admit) => {
-      this.#servers.set(request, async () => {
-        if (admit && !(await admit())) throw new Error('The call was not admitted.');
-        return server;
+  async copyOf(server: ConnectableServer): Promise<SdkCopy | undefined> {
+    for (const copy of this.#handlers.keys()) if (owns(copy, server)) return copy;
+    for (const loader of isV2(server) ? LOADERS : []) {
+      const copy = (await loader().catch(() => undefined)) as SdkCopy | undefined;
+      if (copy && owns(copy, server)) return copy;
+    }
+    return undefined;
+  }
+
+  /**
+   * Has the SDK's handler check the request, and bind the server to this era and this client. The
+   * handler's last step is to connect a transport, and there the server is given ours in its place.
+   * Resolves to a response only where the handler answers by itself: a refusal, or a listen stream.
+   */
+  async admit(
+    { server, transport, copy }: StatelessServer,
+    parsedBody: Message,
+    { request, authInfo }: Extra,
+  ): Promise<Response | undefined> {
+    // oxlint-disable-next-line typescript/unbound-method -- It is only put back.
+    const { connect } = server;
+    this.#servers.set(request, server);
+    try {
+      return await new Promise((resolve, reject) => {
+        server.connect = async () => {
+          await connect.call(server, transport as never);
+          // This never settles, so the handler goes no further. It forgets the server as that closes.
+          return new Promise(() => resolve(undefined));
+        };
+        this.#handlerOf(copy).fetch(request!, { parsedBody, authInfo }).then(resolve, reject);
       });
-      // A listen stream keeps its request, which must not keep the server.
-      return handler
-        .fetch(request, { parsedBody, authInfo })
-        .finally(() => this.#servers.delete(request));
-    };
-    return { build, server, fetch, checksParams: server instanceof copy.McpServer };
+    } finally {
+      server.connect = connect;
+      this.#servers.delete(request);
+    }
   }
 
   /** Tells the `subscriptions/listen` streams. */
@@ -74,15 +83,12 @@ export class SdkHandlers {
   #handlerOf(copy: SdkCopy): Sdk.McpHttpHandler {
     const handler =
       this.#handlers.get(copy) ??
-      copy.createMcpHandler(
-        ({ requestInfo }) => this.#servers.get(requestInfo!)!() as Promise<Sdk.McpServer>,
-        {
-          legacy: 'reject',
-          // The router has its own keep-alives, and its own cap on streams.
-          keepAliveMs: 0,
-          maxSubscriptions: Number.MAX_SAFE_INTEGER,
-        },
-      );
+      copy.createMcpHandler(({ requestInfo }) => this.#servers.get(requestInfo) as Sdk.McpServer, {
+        legacy: 'reject',
+        // The router has its own keep-alives, and its own cap on streams.
+        keepAliveMs: 0,
+        maxSubscriptions: Number.MAX_SAFE_INTEGER,
+      });
     this.#handlers.set(copy, handler);
     return handler;
   }
@@ -91,14 +97,6 @@ export class SdkHandlers {
 export function isV2(server: ConnectableServer): boolean {
   const { server: inner = server } = server as { server?: object };
   return 'getNegotiatedProtocolVersion' in inner;
-}
-
-async function load(server: ConnectableServer): Promise<SdkCopy | undefined> {
-  for (const loader of LOADERS) {
-    const copy = (await loader().catch(() => undefined)) as SdkCopy | undefined;
-    if (copy && owns(copy, server)) return copy;
-  }
-  return undefined;
 }
 
 function owns({ McpServer, Server }: SdkCopy, server: ConnectableServer): boolean {
@@ -112,53 +110,4 @@ export function challengeOf({ status, headers }: Response): ScopeChallenge | und
   const attribute = (name: string) => new RegExp(` ${name}="([^"]*)"`).exec(header)?.[1];
   const scopes = attribute('scope')?.split(' ') ?? [];
   return { scopes, errorDescription: attribute('error_description') };
-}
-
-/** Writes the SDK's web Response to the client, through a reply that may be streaming already. */
-export async function forward(
-  response: Response,
-  reply: Reply,
-  res: ServerResponse,
-  id: RequestId,
-  listener?: { closingResult: string | undefined },
-): Promise<'input required' | 'bad headers' | undefined> {
-  if (response.headers.get('content-type')?.startsWith('text/event-stream')) {
-    const { last, sent } = await forwardEvents(response.body!, reply);
-    reply.answer(sent ? listener?.closingResult : last);
-    return outcomeOf(last);
-  }
-  const json = await response.text();
-  if (response.status === 200) {
-    reply.answer(json);
-  } else if (res.headersSent) {
-    const refused = failure(RpcCode.serverError, `Refused with status ${response.status}: ${json}`);
-    reply.answer(json.includes('"jsonrpc"') ? json : responseJson(id, refused));
-  } else {
-    sendJson(res, response.status, json);
-    reply.answer(undefined);
-  }
-  // Of the errors that have this status, a handler can cause only a missing capability.
-  const unserved = response.status === 400 && !json.includes(`${RpcCode.missingClientCapability}`);
-  return unserved ? 'bad headers' : outcomeOf(json);
-}
-
-function outcomeOf(json: string | undefined): 'input required' | undefined {
-  // Most answers are not worth parsing to find out.
-  const { result } = (json?.includes('"input_required"') ? JSON.parse(json) : {}) as Answer;
-  return result?.resultType === 'input_required' ? 'input required' : undefined;
-}
-
-/** A client that takes no stream is sent nothing here. The last message is its answer. */
-async function forwardEvents(body: ReadableStream<Uint8Array>, reply: Reply) {
-  const decoder = new TextDecoder();
-  let unfinished = '';
-  let last: string | undefined;
-  for await (const chunk of body) {
-    const lines = (unfinished + decoder.decode(chunk, { stream: true })).split('\n');
-    unfinished = lines.pop()!;
-    for (const line of lines.filter((each) => each.startsWith(DATA))) {
-      await reply.relate((last = line.slice(DATA.length)));
-    }
-  }
-  return { last, sent: reply.streaming };
 }

@@ -1,39 +1,40 @@
 import type { ServerResponse } from 'node:http';
 import { Refusal, SHUTTING_DOWN } from '../../refusal.js';
-import { budgetOwnerOf } from '../../registry/caller.js';
 import type { OwnerName } from '../../registry/core.js';
-import { Quota } from '../../registry/quota.js';
 import { reaches } from '../../store/owner.js';
-import { CONTEXT, webRequestOf } from '../call-context.js';
-import { privateStream } from '../call-stream.js';
+import { type Extra, extraOf } from '../call-context.js';
 import { Charge } from '../charge.js';
 import type { McpSettings } from '../options.js';
+import { PROVISIONAL } from '../pairing/access.js';
 import {
+  type Answer,
   Envelope,
+  isListChange,
   isRequest,
   jsonOf,
   type Message,
   responseJson,
   resultJson,
+  RpcCode,
+  type RpcNotification,
   type RpcRequest,
   STATELESS_VERSION,
   toolError,
 } from '../protocol.js';
-import { insufficientScope, SERVER_FAILED, unavailable, unsupportedVersion } from '../refusals.js';
+import { insufficientScope, SERVER_FAILED, unsupportedVersion } from '../refusals.js';
 import { Reply } from '../reply.js';
 import type { Ticket } from '../reuse/pool.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Build, Builds } from '../server.js';
-import { PROVISIONAL, versionHeader, type Visit } from '../visit.js';
+import { Transport } from '../transport.js';
+import { versionHeader, type Visit } from '../visit.js';
 import { Listener, Listeners } from './listeners.js';
-import { challengeOf, forward, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
+import { challengeOf, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
 
 const LISTEN = 'subscriptions/listen';
 /** A stream keeps its whole request for as long as it is open. */
 const MAX_LISTEN_CHARACTERS = 32 * 1024;
-const MIN_RUNNING_EACH = 256;
-/** How many principals, or addresses, it takes to use up all the running requests. */
-const SHARES = 4;
+const CLASSIFICATION = { era: 'modern', revision: STATELESS_VERSION } as const;
 
 /** The parameter that each method mirrors in `Mcp-Name`. */
 const NAMED_BY = new Map([
@@ -47,14 +48,20 @@ const LISTEN_TOO_LARGE = new Refusal(
   `${LISTEN} is longer than ${MAX_LISTEN_CHARACTERS} characters. Name fewer resources in each.`,
 );
 
-const TOO_MANY_RUNNING = unavailable(
-  'request_limit_reached',
-  'Too many stateless requests are running. The server can raise maxSessions.',
-);
-
 const SDK_MISMATCH =
   'The MCP server comes from another copy of @modelcontextprotocol/server than sessionward ' +
   'loads, so clients fall back to sessions. Install one copy, and do not bundle it apart.';
+
+/** One request on its way to a server. */
+interface Call {
+  visit: Visit;
+  message: Message;
+  charge: Charge;
+  /** Only a request that a reusable server may serve has one. */
+  ticket: Ticket | undefined;
+  /** Its signal is that of the web Request which the SDK and the handler see. */
+  abort: AbortController;
+}
 
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
 export class StatelessEra {
@@ -62,15 +69,12 @@ export class StatelessEra {
   readonly listeners: Listeners;
   /** The requests that hold a server. */
   readonly #running = new Set<Visit>();
-  readonly #quota: Quota;
 
   constructor(
     private readonly settings: McpSettings,
     private readonly builds: Builds,
     private readonly reuse: Reuse | undefined,
   ) {
-    const each = Math.max(MIN_RUNNING_EACH, settings.maxSessions);
-    this.#quota = new Quota({ each, total: SHARES * each });
     this.listeners = new Listeners(settings);
   }
 
@@ -78,26 +82,29 @@ export class StatelessEra {
     return this.#running.size > 0;
   }
 
+  /** Resolves once the request holds no server. */
   async serve(visit: Visit, message: Message): Promise<Refusal | undefined> {
     const { req, res, access } = visit;
     // Pairing needs a session.
     if (access === PROVISIONAL) return unsupportedVersion(versionHeader(req));
-    const charge = new Charge(this.settings, visit, isRequest(message) ? message : {});
-    if (!isRequest(message)) return this.#run(visit, message, charge);
-    if (message.method === LISTEN && lengthOf(visit, message) > MAX_LISTEN_CHARACTERS) {
+    const request = isRequest(message) ? message : undefined;
+    if (request?.method === LISTEN && lengthOf(visit, request) > MAX_LISTEN_CHARACTERS) {
       return LISTEN_TOO_LARGE;
     }
 
-    const plain = headersMatch(visit, message);
-    const ticket = plain ? this.reuse?.pool.ticketFor(visit, message) : undefined;
-    const cached = ticket && this.reuse!.answer(ticket.stamp, ticket.envelope, message);
-    if (cached) return answer(res, resultJson(message.id, cached));
+    const plain = request && headersMatch(visit, request);
+    const ticket = plain ? this.reuse?.pool.ticketFor(visit, request) : undefined;
+    const cached = ticket && this.reuse!.answer(ticket.stamp, ticket.envelope, request!);
+    if (cached) return answerAtOnce(res, resultJson(request!.id, cached));
 
     // A plain call that is over budget costs no server. Any other waits for the SDK's checks.
-    if (plain && !(await charge.pay())) return answer(res, overBudget(message, charge));
-    const refusal = await this.#run(visit, message, charge, ticket);
-    if (refusal && refusal !== SERVER_FAILED) charge.refund();
-    return refusal;
+    const charge = new Charge(this.settings, visit, request ?? {});
+    if (plain && !(await charge.pay())) return answerAtOnce(res, overBudget(request, charge));
+    if (this.settings.core.draining) {
+      charge.refund();
+      return SHUTTING_DOWN;
+    }
+    return await this.#run({ visit, message, charge, ticket, abort: new AbortController() });
   }
 
   /** In this era, to drop the connection is to cancel the call. */
@@ -107,78 +114,119 @@ export class StatelessEra {
     for (const visit of this.#running) if (matches(visit)) visit.res.destroy();
   }
 
-  /** Bounds the requests that hold a server, and sees that no failure leaves one open. */
-  async #run(visit: Visit, message: Message, charge: Charge, ticket?: Ticket) {
-    if (this.settings.core.draining) return SHUTTING_DOWN;
-    const giveBack = this.#quota.take(budgetOwnerOf(visit.caller));
-    if (!giveBack) return TOO_MANY_RUNNING;
+  /** Gets a server, has the request checked and served, and then pools or closes the server. */
+  async #run(call: Call): Promise<Refusal | undefined> {
+    const { visit, message, charge, ticket } = call;
+    const pooled = ticket && this.reuse!.pool.take(ticket);
+    const build = pooled?.build ?? this.builds.add();
     this.#running.add(visit);
-    const pool = this.reuse?.pool;
-    const lent = ticket && pool!.take(ticket);
-    const build = lent?.build ?? this.builds.add();
     try {
-      const built = lent ?? (await this.#build(build, visit));
-      if (built instanceof Refusal) return built;
-      const pooled = lent ?? (ticket && (await pool!.adopt(built, ticket)));
-      if (pool && pooled && isRequest(message)) {
-        if (!pool.needsSdk(pooled, message))
-          return await pool.serve(pooled, visit, message, charge);
-        await pool.handOver(pooled);
+      const server = pooled ?? (await this.#build(build, visit));
+      if (server instanceof Refusal) {
+        charge.refund();
+        return server;
       }
-      const refusal = await this.#serveWithSdk(built, visit, message, charge);
-      void build.close('finished');
-      return refusal;
+      // Its ticket says that the SDK has passed a request like this one, but for the scopes.
+      const verdict = await (pooled
+        ? server.transport.checkScopes(ticket.request, visit.authInfo)
+        : this.sdk.admit(server, message, extraFor(call)));
+      if (verdict) charge.refund();
+      const free = verdict ? server === pooled : await this.#deliver(server, call);
+      if (ticket && free) this.reuse!.pool.giveBack(server, ticket);
+      else void build.close('finished');
+      return !verdict || verdict instanceof Refusal ? verdict : await this.#relay(verdict, call);
     } catch (error) {
       this.settings.core.warnings.fault('server_failed', 'An MCP server threw', error, visit.req);
       void build.close('failed');
       return SERVER_FAILED;
     } finally {
       this.#running.delete(visit);
-      giveBack();
     }
   }
 
   async #build(build: Build, visit: Visit): Promise<StatelessServer | Refusal> {
     const server = await build.run(visit);
-    const built = isV2(server) ? await this.sdk.bind(build, server) : undefined;
+    const copy = await this.sdk.copyOf(server);
     if (build.closed) return SHUTTING_DOWN;
-    if (built) return built;
+    if (copy) {
+      const transport = new Transport(undefined, {
+        send() {},
+        see: (message) => isListChange(message) && this.reuse?.listChanged(),
+        closed: () => void build.close('closed'),
+      });
+      return { build, server, transport, copy };
+    }
     if (isV2(server)) this.settings.core.warnings.warn('mcp_sdk_mismatch', SDK_MISMATCH, visit.req);
     void build.close('finished');
     return unsupportedVersion(versionHeader(visit.req));
   }
 
-  async #serveWithSdk(built: StatelessServer, visit: Visit, message: Message, charge: Charge) {
-    const { req, res, authInfo } = visit;
-    const { id = 0, method } = message as Partial<RpcRequest>;
-    const abort = new AbortController();
-    const cancel = () => abort.abort();
-    if (res.destroyed) cancel();
-    res.on('close', cancel);
-    // Each message is sent before the next is read, so the stream need keep no earlier one.
-    const reply = new Reply(res, () => privateStream(res, 1));
-    reply.wait();
-
-    const request = webRequestOf(req, abort.signal);
-    Object.defineProperty(request, CONTEXT, { get: () => charge.context });
-    const fetched = await built.fetch(request, message, authInfo, () => charge.pay());
-    const response =
-      charge.refusal === undefined ? fetched : new Response(overBudget({ id }, charge));
-    const challenge = challengeOf(response);
-    if (challenge && !res.headersSent) return insufficientScope(challenge, authInfo);
-
-    const listener = method === LISTEN ? new Listener(visit, id, abort, request) : undefined;
-    const forwarding = forward(response, reply, res, id, listener).catch(() => void res.destroy());
-    if (listener) {
-      this.listeners.add(listener, lengthOf(visit, message));
-      return undefined;
+  /** Hands over a message that has passed its checks. False if the server may still be at work. */
+  async #deliver({ transport }: StatelessServer, call: Call): Promise<boolean> {
+    const { visit, message, charge, ticket, abort } = call;
+    const { res } = visit;
+    if (!isRequest(message)) {
+      transport.notify(message as RpcNotification, extraFor(call));
+      res.status(202).end();
+      return false;
     }
-    const outcome = await forwarding;
+    if (!(await charge.pay())) {
+      answerAtOnce(res, overBudget(message, charge));
+      return true;
+    }
+    if (res.destroyed) {
+      charge.refund();
+      return true;
+    }
+
+    const { id } = message;
+    const reply = new Reply(res);
+    const cancel = () => {
+      abort.abort();
+      transport.cancel(id, 'The client closed the connection.');
+    };
+    res.on('close', cancel);
+    reply.wait();
+    const answer = await new Promise<Answer | undefined>((settle) => {
+      const running = { id, relate: (json: string) => reply.relate(json), settle };
+      // The events extension tells the client the id that it was given. A pooled server gets a new
+      // one each time, so that a late message of one call cannot reach the next.
+      transport.call(message, extraFor(call), running, ticket ? undefined : id);
+    });
     res.off('close', cancel);
-    if (outcome === 'bad headers') charge.refund();
-    if (outcome === 'input required') charge.expectAnotherRound();
+    if (answer && ticket) this.reuse!.keep(ticket.stamp, ticket.envelope, message, answer);
+    if (answer?.result?.resultType === 'input_required') charge.expectAnotherRound();
+    reply.answer(answer && responseJson(id, answer), statusOf(answer));
+    // A handler that ignores its abort signal is still running.
+    return answer !== undefined;
+  }
+
+  /** Passes on what the SDK has answered by itself. */
+  async #relay(response: Response, { visit, message, abort }: Call) {
+    const { status, headers, body } = response;
+    const challenge = challengeOf(response);
+    if (challenge) return insufficientScope(challenge, visit.authInfo);
+    if (headers.get('content-type') === 'text/event-stream') {
+      const listener = new Listener(visit, (message as RpcRequest).id, abort);
+      this.listeners.add(listener, body!, lengthOf(visit, message));
+    } else {
+      new Reply(visit.res).answer(await response.text(), status);
+    }
     return undefined;
   }
+}
+
+function extraFor({ visit, charge, abort }: Call): Extra {
+  const extra = extraOf(visit, charge.context, abort);
+  extra.classification = CLASSIFICATION;
+  return extra;
+}
+
+/** The two errors from a server that have an HTTP status of their own in this era. */
+function statusOf(answer: Answer | undefined): number {
+  const { code, message } = answer?.error ?? {};
+  if (code === RpcCode.missingClientCapability) return 400;
+  return code === RpcCode.methodNotFound && message === 'Method not found' ? 404 : 200;
 }
 
 /** Whether the headers plainly say what the body does. The SDK judges any other request. */
@@ -199,10 +247,10 @@ function lengthOf({ req }: Visit, message: Message): number {
   return jsonOf(req.body ?? message)?.length ?? Infinity;
 }
 
-function overBudget({ id }: Pick<RpcRequest, 'id'>, { refusal }: Charge): string {
+function overBudget({ id }: RpcRequest, { refusal }: Charge): string {
   return responseJson(id, { result: { ...toolError(refusal!).result, resultType: 'complete' } });
 }
 
-function answer(res: ServerResponse, json: string): undefined {
+function answerAtOnce(res: ServerResponse, json: string): undefined {
   new Reply(res).answer(json);
 }

@@ -19,11 +19,12 @@ import {
   toolText,
 } from '../protocol.js';
 import { SESSION_NOT_FOUND } from '../refusals.js';
-import { authInfoOf, PROVISIONAL, reportRefusal, type Visit } from '../visit.js';
-import type { Edit, SessionFields } from './record.js';
-import { LEVELS, subscriptionField, subscriptionsOf } from './session-server.js';
-import type { Session } from './session.js';
-import type { SessionTable } from './table.js';
+import type { Edit, SessionFields } from '../session/record.js';
+import { LEVELS, subscriptionField, subscriptionsOf } from '../session/session-server.js';
+import type { Session } from '../session/session.js';
+import type { SessionTable } from '../session/table.js';
+import { authInfoOf, reportRefusal, type Visit } from '../visit.js';
+import { type PairingFields, PROVISIONAL } from './access.js';
 
 const CONNECT = 'connect_session';
 const DISCONNECT = 'disconnect_session';
@@ -45,7 +46,7 @@ export class Pairing {
   ) {}
 
   /** What a new session's record says of pairing. */
-  begin(visit: Visit): Pick<SessionFields, 'pairs' | 'until'> | undefined {
+  begin(visit: Visit): PairingFields | undefined {
     if (visit.access !== PROVISIONAL) return undefined;
     actForNobody(visit, visit.caller.owner);
     return { pairs: 1, until: this.#deadline() };
@@ -160,7 +161,7 @@ export class Pairing {
     const secret = stays ? before.secret : randomBytes(12).toString('base64url');
     const access = { kind: 'paired', token, caller, secret } as const;
     const paired = { ...visit, caller, authInfo, access };
-    const server = await session.rebuild(paired, () => handOver(record.fields, caller));
+    const server = await session.servers.rebuild(paired, () => handOver(record.fields, caller));
     if (server instanceof Refusal) {
       reportRefusal(settings, paired, server.code);
       return toolError(server.detail);
@@ -171,12 +172,12 @@ export class Pairing {
   }
 
   async #unpair(session: Session, visit: Visit): Promise<undefined> {
-    session.closeServer('replaced');
+    void session.servers.close('replaced');
     actForNobody(visit, session.record.owner);
     await session.edit({ set: { until: this.#deadline() } });
     announceLists(session);
     // With no record to come back from, the session lasts only while it has a server.
-    if (!this.settings.resurrects) await session.rebuild(visit);
+    if (!this.settings.resurrects) await session.servers.rebuild(visit);
   }
 
   /** The caller that the token alone makes, as harnessGuard would see it in a header. */

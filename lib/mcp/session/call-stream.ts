@@ -1,27 +1,28 @@
 import type { ServerResponse } from 'node:http';
-import type { Log, LogPage, LogTerms, LogWriter } from '../store/contract.js';
-import { MemoryLogs } from '../store/memory/logs.js';
-import { Pump } from '../stream/pump.js';
-import { eventOf, idLine, KEEP_ALIVE, openEventStream } from '../stream/sse.js';
-import type { CallEventIds } from './session/call-event-ids.js';
+import type { Log, LogPage, LogTerms, LogWriter } from '../../store/contract.js';
+import { Pump } from '../../stream/pump.js';
+import { eventOf, idLine, KEEP_ALIVE, openEventStream } from '../../stream/sse.js';
+import { failure, type RequestId, responseJson, RpcCode } from '../protocol.js';
+import { MAX_UNREAD_BYTES, NO_NEWS, type ReplyStream } from '../reply.js';
+import type { CallEventIds } from './call-event-ids.js';
 
 const RECONNECT_MS = 1000;
+/** A log always keeps its newest event, so a larger answer would push other callers' logs out. */
+const MAX_KEPT_ANSWER_BYTES = 8 * 2 ** 20;
+const NOT_KEPT = failure(
+  RpcCode.serverError,
+  'The call has finished, but its answer was too large to keep for a client that reconnects.',
+);
 
 /** `ttlMs` is how long an answer waits for a client that was cut off. */
-export const CALL_TERMS: LogTerms = { kind: 'events', maxBytes: 4 * 2 ** 20, ttlMs: 5 * 60_000 };
-
-/** Tells a pump that there is nothing to do yet. */
-export const NO_NEWS: LogPage = {
-  epoch: '',
-  state: 'open',
-  first: 0,
-  last: 0,
-  chunks: [],
-  next: 0,
+export const CALL_TERMS: LogTerms = {
+  kind: 'events',
+  maxBytes: MAX_UNREAD_BYTES,
+  ttlMs: 5 * 60_000,
 };
 
 /** The event stream of one POST: what the server writes to it, and the POST's own response. */
-export class CallStream {
+export class CallStream implements ReplyStream {
   /** Follows the log for the client. A request that resumes the stream here takes this over. */
   reader: Pump;
   /** Settles once the end is stored and the POST is over, with whether the POST took it all. */
@@ -29,7 +30,7 @@ export class CallStream {
   bytes = 0;
   readonly #writer: LogWriter;
   /** By cursor. The log may lose them, to its limit or to a full store, but the POST must not. */
-  readonly #unsentAnswers = new Map<number, string>();
+  readonly #unsentAnswers = new Map<number, { json: string; kept: boolean }>();
   #last = 0;
   #markEnded = () => {};
   readonly #ended = new Promise<void>((resolve) => (this.#markEnded = resolve));
@@ -38,26 +39,25 @@ export class CallStream {
     log: Log,
     terms: LogTerms,
     private readonly res: ServerResponse,
-    /** Only a stream that can be resumed has them. An id would invite the client to try. */
-    private readonly ids?: CallEventIds,
+    private readonly ids: CallEventIds,
   ) {
     this.#writer = log.open(terms);
     openEventStream(res);
     const encode = (page: LogPage) => this.#encode(page);
-    const view = skippingGaps(log, ids && this.#prime(ids));
+    const view = skippingGaps(log, this.#prime());
     this.reader = new Pump(view, res, { after: 0, encode, keepAlive: KEEP_ALIVE });
     this.done = this.#finish(this.reader);
   }
 
-  /** Resolves once a client that reads from this instance has kept up. */
   send(json: string): Promise<void> {
     this.#append(json);
     return this.reader.caughtUp();
   }
 
   answer(json: string): void {
-    this.#append(json);
-    this.#unsentAnswers.set(this.#last, json);
+    const fits = Buffer.byteLength(json) <= MAX_KEPT_ANSWER_BYTES;
+    this.#append(fits ? json : responseJson(idOfAnswer(json), NOT_KEPT));
+    this.#unsentAnswers.set(this.#last, { json, kept: fits });
   }
 
   end(): void {
@@ -72,15 +72,19 @@ export class CallStream {
   }
 
   /** No id goes out before every instance can find the log, unless the store is down. */
-  async #prime(ids: CallEventIds): Promise<void> {
+  async #prime(): Promise<void> {
     await this.#writer.flush().catch(() => {});
-    this.res.write(openingOf(ids, 0));
+    this.res.write(openingOf(this.ids, 0));
   }
 
-  #encode(page: LogPage): Buffer {
-    const { chunks, next } = page;
-    for (let back = 0; back < chunks.length; back += 1) this.#unsentAnswers.delete(next - back);
-    return this.ids?.frames(page) ?? Buffer.concat(chunks);
+  #encode({ chunks, next }: LogPage): Buffer {
+    const events = chunks.map((event, index) => {
+      const cursor = next - chunks.length + index + 1;
+      const answer = this.#unsentAnswers.get(cursor);
+      this.#unsentAnswers.delete(cursor);
+      return answer?.kept === false ? Buffer.from(eventOf('message', answer.json)) : event;
+    });
+    return this.ids.frames({ chunks: events, next });
   }
 
   async #finish(pump: Pump): Promise<boolean> {
@@ -88,9 +92,9 @@ export class CallStream {
     const stayed = end === 'ended' || end === 'broken';
     if (stayed) {
       await this.#ended;
-      for (const json of this.#unsentAnswers.values()) {
+      for (const { json } of this.#unsentAnswers.values()) {
         const chunks = [Buffer.from(eventOf('message', json))];
-        this.res.write(this.ids?.frames({ chunks, next: this.#last }) ?? chunks[0]!);
+        this.res.write(this.ids.frames({ chunks, next: this.#last }));
       }
     }
     this.res.end();
@@ -99,10 +103,9 @@ export class CallStream {
   }
 }
 
-/** A stream that nobody can resume needs no place in the store. */
-export function privateStream(res: ServerResponse, maxBytes = CALL_TERMS.maxBytes): CallStream {
-  const log = new MemoryLogs(Infinity).at('', '', () => 0);
-  return new CallStream(log, { ...CALL_TERMS, maxBytes }, res);
+/** Reads no more of a long answer than its start, where `responseJson` puts the id. */
+function idOfAnswer(json: string): RequestId {
+  return JSON.parse(/"id":(-?\d+|"(?:[^"\\]|\\.)*")/.exec(json)![1]!) as RequestId;
 }
 
 /** The first thing on a stream. At least a comment, since some proxies wait for the body. */
