@@ -184,6 +184,32 @@ describe('a store full of finished answers', () => {
     expect(await stream.read(Infinity)).toBeUndefined();
   });
 
+  test.each([
+    ['a burst on a watched stream', 'shared', Array(60).fill(10_000), true],
+    ['one event that is larger than the store', 'shared', [1_100_000], false],
+    ['an event that its reader has yet to see', 'events', [600_000], true],
+  ])('loses little to %s', async (_, kind, sizes, watched) => {
+    const { logs, fill } = full();
+    await fill('before');
+    const { entries } = await logs.usage(0);
+    const stream = logs.at('stream:news', '', () => 0);
+    if (watched) stream.watch(() => {});
+    const writer = stream.open({ ...terms, kind, maxBytes: 30_000 });
+    for (const size of sizes) writer.append('x'.repeat(size));
+    expect((await stream.read(Infinity))?.last).toBe(watched ? sizes.length : undefined);
+    await new Promise(setImmediate);
+    expect((await logs.usage(0)).entries).toBeGreaterThan(entries - 5);
+  });
+
+  test('keeps no large event outside its limit for a log that is still open', async () => {
+    const { logs } = full();
+    await times(20, (n) => {
+      const writer = logs.at(ALICE, `k${n}`, () => 0).open({ ...terms, kind: 'events' });
+      writer.append('x'.repeat(300_000));
+    });
+    expect((await logs.usage(0)).bytes).toBeLessThanOrEqual(1_000_000);
+  });
+
   test('keeps most of its room from one owner that never finishes, and half from many', async () => {
     for (const [ownerOf, spared] of [
       [() => ALICE, 5],

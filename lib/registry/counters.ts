@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache';
 import type { Charge, CounterName, Counters, Tally, Usage } from '../store/contract.js';
-import { DEFAULT_MAX_COUNTERS, MemoryCounters } from '../store/memory/counters.js';
+import { MemoryCounters } from '../store/memory/counters.js';
+import { REMOTE_MAX_COUNTERS } from '../store/sizes.js';
 import { isPrincipalOwner } from '../store/owner.js';
 
 const MAX_REMEMBERED_REFUSALS = 10_000;
@@ -13,7 +14,7 @@ interface Spent {
 
 /** The store's counters. While the store is down or full, this instance counts by itself. */
 export class FallbackCounters implements Counters {
-  #local = new MemoryCounters(DEFAULT_MAX_COUNTERS);
+  #local = new MemoryCounters(REMOTE_MAX_COUNTERS);
   /** Counting starts from these in an outage, so that a caller who was blocked stays blocked. */
   #refused: LRUCache<string, Spent> | undefined;
 
@@ -54,7 +55,7 @@ export class FallbackCounters implements Counters {
   }
 
   reset(): void {
-    this.#local = new MemoryCounters(DEFAULT_MAX_COUNTERS);
+    this.#local = new MemoryCounters(REMOTE_MAX_COUNTERS);
     this.#refused = undefined;
   }
 

@@ -52,6 +52,6 @@ export class Listeners {
     this.#warned = true;
     // The error's own text may quote the message, which can hold a session id.
     const kind = error instanceof Error ? error.name : 'an error';
-    warn('subscriber_failed', `A message between instances was dropped: its reader threw ${kind}.`);
+    warn('subscriber_failed', `A message from the store was dropped: its reader threw ${kind}.`);
   }
 }

@@ -10,7 +10,12 @@ export function isPrincipalOwner(owner: string): boolean {
   return owner.startsWith(PRINCIPAL_PREFIX);
 }
 
-/** Whether a caller of one tenant reaches what was stored under another. No tenant means any. */
+/** One key for a name within an owner or a session, which no other pair of the two can spell. */
+export function keyWithin(outer: string, name: string): string {
+  return `${outer.length}:${outer}${name}`;
+}
+
+/** Whether a caller reaches what was stored. True unless both have a tenant, and the two differ. */
 export function reaches(tenant: string | undefined, storedUnder: string | undefined): boolean {
   return tenant === undefined || storedUnder === undefined || tenant === storedUnder;
 }

@@ -1,6 +1,5 @@
 import { positiveInteger } from '../options.js';
 import type { ShareLimits } from './contract.js';
-import { DEFAULT_MAX_COUNTERS } from './memory/counters.js';
 
 export interface StoreSizes {
   /** Room for `idempotencyKey`'s stored responses. Default: 24 MiB, or 128 MiB on Redis. */
@@ -15,12 +14,17 @@ export interface StoreSizes {
   maxHarnessSessions?: number;
 }
 
+export const REMOTE_MAX_COUNTERS = 100_000;
+
+/** With less, not even an empty log would fit. */
+export const logBytesOption = positiveInteger.min(1024);
+
 /** As a remote store takes them. Where there is no default, a share has its part's own size. */
 export const sizeOptions = {
   maxIdempotencyBytes: positiveInteger.optional(),
   maxTurnBytes: positiveInteger.optional(),
-  maxLogBytes: positiveInteger.default(128 * 2 ** 20),
-  maxCounters: positiveInteger.min(2).default(DEFAULT_MAX_COUNTERS),
+  maxLogBytes: logBytesOption.default(128 * 2 ** 20),
+  maxCounters: positiveInteger.min(2).default(REMOTE_MAX_COUNTERS),
   maxHarnessSessions: positiveInteger.optional(),
 };
 
@@ -28,8 +32,8 @@ export const sizeOptions = {
 const MIN_SCALED_BYTES = 4 * 2 ** 20;
 
 /**
- * Opens each share once, at the size that the user chose for it or else at its part's own.
- * `defaultBytes` is where this store gives a share less room than its part asks for.
+ * Opens each share once. Its size is the first of these that is given: the user's option, this
+ * store's `defaultBytes`, and what the share's part asks for, which suits a remote store.
  */
 export function shareOpener<Share>(
   { maxIdempotencyBytes, maxTurnBytes, maxHarnessSessions }: StoreSizes,

@@ -1,10 +1,8 @@
 import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js';
-import { isPrincipalOwner } from '../owner.js';
+import { isPrincipalOwner, keyWithin } from '../owner.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
 import { bytesOfText } from './text.js';
-
-export const DEFAULT_MAX_COUNTERS = 100_000;
 
 /** What a counter costs on the heap, with its part of the indexes. Longer ids add to it. */
 const BYTES_PER_COUNTER = 400;
@@ -144,9 +142,10 @@ export class MemoryCounters implements Counters {
 }
 
 function keyOf({ session, key }: CounterName): string {
-  return session === undefined ? key : `${session.length}:${session}${key}`;
+  return session === undefined ? key : keyWithin(session, key);
 }
 
+/** A key starts with a letter, so one that starts with a number has a session. */
 function nameOf(key: string): CounterName {
   const length = Number.parseInt(key, 10);
   if (Number.isNaN(length)) return { session: undefined, key };

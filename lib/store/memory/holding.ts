@@ -31,7 +31,7 @@ export class Holding<Item extends Entry> implements HeapItem {
   weight = 0;
   pinnedWeight = 0;
   /** Orders owners by their latest write. */
-  turn = 0;
+  lastWrite = 0;
   #oldest: Item | undefined;
   #newest: Item | undefined;
   #index: Map<string, Item> | undefined;

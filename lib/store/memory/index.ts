@@ -2,7 +2,7 @@ import * as z from 'zod';
 import { parseOptions, positiveInteger } from '../../options.js';
 import type { Store } from '../contract.js';
 import { Listeners } from '../listeners.js';
-import { shareOpener, type StoreSizes } from '../sizes.js';
+import { logBytesOption, shareOpener, type StoreSizes } from '../sizes.js';
 import { MemoryCounters } from './counters.js';
 import { MemoryLogs } from './logs.js';
 import { MemoryRecords } from './records.js';
@@ -15,11 +15,11 @@ const MIB = 2 ** 20;
 const schema = z.strictObject({
   maxIdempotencyBytes: positiveInteger.default(24 * MIB),
   maxTurnBytes: positiveInteger.default(8 * MIB),
-  maxLogBytes: positiveInteger.default(24 * MIB),
+  maxLogBytes: logBytesOption.default(24 * MIB),
   maxCounters: positiveInteger.min(2).default(25_000),
   maxHarnessSessions: positiveInteger.optional(),
 });
-/** `maxHarnessSessions` lifts the first, which holds about 10,000 ordinary sessions. */
+/** The harness's share holds about 10,000 ordinary sessions. `maxHarnessSessions` replaces it. */
 const DEFAULT_BYTES = { harness: 12 * MIB, calls: 2 * MIB, repeats: 2 * MIB };
 
 /**

@@ -1,6 +1,14 @@
-import { randomBytes } from 'node:crypto';
-import type { Log, LogPage, Logs, LogTerms, LogWriter, Usage } from '../contract.js';
-import { reaches } from '../owner.js';
+import { randomUUID } from 'node:crypto';
+import {
+  type Log,
+  type LogPage,
+  type Logs,
+  type LogTerms,
+  type LogWriter,
+  PAGE_BYTES,
+  type Usage,
+} from '../contract.js';
+import { keyWithin, reaches } from '../owner.js';
 import { Entry } from './holding.js';
 import { Bytes, Events, type LogContent, MAX_BURST_BYTES } from './log-content.js';
 import { Share } from './share.js';
@@ -25,9 +33,9 @@ interface StoredLog {
   readonly now: () => number;
   state: LogPage['state'];
   content: LogContent;
-  /** Undefined while it is outside the budget: an open call's stream that has been trimmed. */
+  /** Undefined while it is outside the budget: an open log of events that eviction has trimmed. */
   entry: BudgetEntry | undefined;
-  trimming: boolean;
+  trimScheduled: boolean;
   keptFrom: number;
 }
 
@@ -57,7 +65,7 @@ export class MemoryLogs implements Logs {
   }
 
   at(owner: string, key: string, now: () => number): Log {
-    const id = idOf(owner, key);
+    const id = keyWithin(owner, key);
     return {
       open: (terms) => this.#writerOf(() => this.#findOrCreate(id, owner, terms, now), terms),
       read: async (after) => {
@@ -70,7 +78,7 @@ export class MemoryLogs implements Logs {
   }
 
   openCopy(owner: string, key: string, terms: LogTerms, now: () => number): LogCopy {
-    const log = this.#findOrCreate(idOf(owner, key), owner, terms, now);
+    const log = this.#findOrCreate(keyWithin(owner, key), owner, terms, now);
     log.keptFrom = 0;
     return Object.assign(
       this.#writerOf(() => log, terms),
@@ -101,7 +109,7 @@ export class MemoryLogs implements Logs {
     }
   }
 
-  /** No log can hold more than the whole budget. */
+  /** A log's limit, which is never more than the whole budget. */
   limitOf(terms: LogTerms): number {
     return Math.min(terms.maxBytes, this.maxBytes - BYTES_PER_LOG);
   }
@@ -139,17 +147,17 @@ export class MemoryLogs implements Logs {
     const log: StoredLog = {
       id,
       owner,
-      epoch: randomBytes(9).toString('base64url'),
+      epoch: randomUUID().slice(-12),
       terms,
       now,
       state: 'open',
       content: terms.kind === 'bytes' ? new Bytes() : new Events(),
       entry: undefined,
-      trimming: false,
+      trimScheduled: false,
       keptFrom: Infinity,
     };
     this.#logs.set(id, log);
-    this.#weigh(log);
+    this.#account(log);
     return log;
   }
 
@@ -174,7 +182,7 @@ export class MemoryLogs implements Logs {
     const sizeBefore = content.size;
     content.append(chunk);
     if (content instanceof Events) this.#trim(log, content);
-    if (content instanceof Events || content.size > sizeBefore) this.#weigh(log);
+    if (content instanceof Events || content.size > sizeBefore) this.#account(log);
     this.#wake(log.id);
   }
 
@@ -183,12 +191,12 @@ export class MemoryLogs implements Logs {
     const watched = this.#watchers.has(log.id);
     events.trim(maxBytes + MAX_BURST_BYTES);
     if (!watched) events.trim(maxBytes, log.keptFrom);
-    if (!watched || log.trimming || events.size <= maxBytes) return;
-    log.trimming = true;
+    if (!watched || log.trimScheduled || events.size <= maxBytes) return;
+    log.trimScheduled = true;
     setImmediate(() => {
-      log.trimming = false;
+      log.trimScheduled = false;
       events.trim(maxBytes, log.keptFrom);
-      if (log.entry) this.#weigh(log);
+      if (log.entry) this.#account(log);
       this.#wake(log.id);
     });
   }
@@ -197,21 +205,23 @@ export class MemoryLogs implements Logs {
     if (log.state !== 'open') return;
     log.state = state;
     if (state === 'broken') log.content = new Bytes();
-    this.#weigh(log);
+    this.#account(log);
     this.#wake(log.id);
   }
 
-  /** Makes it its owner's newest, at its present size. Other logs may be evicted for it. */
-  #weigh(log: StoredLog, expiresAt?: number): void {
+  /** Enters it in the budget as its owner's newest, at its present size. That may evict any log. */
+  #account(log: StoredLog, expiresAt?: number): void {
     const { owner, terms, state, content, entry } = log;
     const now = log.now();
     expiresAt ??= state !== 'open' || terms.kind === 'shared' ? now + terms.ttlMs : Infinity;
-    const weight = BYTES_PER_LOG + content.size;
+    // A burst is about to be trimmed, and nobody else should lose a log to it.
+    const size = log.trimScheduled ? Math.min(content.size, this.limitOf(terms)) : content.size;
+    const weight = BYTES_PER_LOG + size;
     const pinned = this.#inUse(log) && this.#mayPin(log, weight);
     this.#trimmed.delete(log);
     log.entry = new BudgetEntry(log, weight, pinned, expiresAt);
-    if (entry) this.#budget.replace(entry, log.entry, now);
-    else this.#budget.add(owner, log.entry, now);
+    // Its readers have yet to be given what was just written.
+    this.#budget.grow(owner, entry, log.entry, now, this.#watchers.has(log.id));
   }
 
   /** Whether eviction would cut somebody off. An open log of events is only trimmed. */
@@ -236,12 +246,15 @@ export class MemoryLogs implements Logs {
     const { state, terms, content } = log;
     if (state !== 'open' || terms.kind !== 'events') return this.#drop(log);
     (content as Events).trim(0);
-    this.#trimmed.add(log);
+    // Its newest event stays, but outside the budget, so it has to be a small one.
+    if (content.size > PAGE_BYTES) this.#drop(log);
+    else this.#trimmed.add(log);
   }
 
   #drop(log: StoredLog | undefined): void {
     if (!log) return;
     log.state = 'broken';
+    // The budget then calls `#evict`, which comes back here with no entry.
     if (log.entry) return this.#budget.remove(log.entry);
     // Its writer may be held for long after this, and must not keep the content alive.
     log.content = new Bytes();
@@ -263,14 +276,10 @@ export class MemoryLogs implements Logs {
 
   #reviewUse(id: string): void {
     const log = this.#logs.get(id);
-    if (log?.entry && log.terms.kind === 'shared') this.#weigh(log, log.entry.expiresAt);
+    if (log?.entry && log.terms.kind === 'shared') this.#account(log, log.entry.expiresAt);
   }
 
   #wake(id: string): void {
     for (const wake of this.#watchers.get(id) ?? []) wake();
   }
-}
-
-function idOf(owner: string, key: string): string {
-  return `${owner.length}:${owner}${key}`;
 }

@@ -8,7 +8,7 @@ import type {
   Usage,
   Written,
 } from '../contract.js';
-import { reaches } from '../owner.js';
+import { keyWithin, reaches } from '../owner.js';
 import { scaleOf } from '../sizes.js';
 import { Entry } from './holding.js';
 import { Share } from './share.js';
@@ -31,7 +31,7 @@ class StoredRecord extends Entry {
     readonly bytes: number,
     readonly weight: number,
     readonly pinned: boolean,
-    readonly group: string | undefined,
+    readonly sessionKey: string | undefined,
     readonly tenant: string | undefined,
   ) {
     super(key, expiresAt);
@@ -46,7 +46,7 @@ export class MemoryRecords implements Records {
   readonly #share: Share<StoredRecord>;
   readonly #weigh: (bytes: number) => number;
   /** Each session's records by key, earliest created first. */
-  readonly #groups = new Map<string, Map<string, StoredRecord>>();
+  readonly #sessions = new Map<string, Map<string, StoredRecord>>();
 
   constructor(limits: ShareLimits) {
     const { limit, weigh } = scaleOf(limits);
@@ -54,7 +54,7 @@ export class MemoryRecords implements Records {
     this.#share = new Share({
       limit,
       principalsFirst: limits.principalsFirst,
-      onRemove: (record) => this.#ungroup(record),
+      onRemove: (record) => this.#leaveSession(record),
     });
   }
 
@@ -67,20 +67,30 @@ export class MemoryRecords implements Records {
     if (!holds(change.when, current?.fields)) return { outcome: 'unmet', fields: current?.fields };
 
     const fields = apply(change, current?.fields);
-    const group = current ? current.group : groupOf(owner, change.session);
+    const sessionKey = current ? current.sessionKey : sessionKeyOf(owner, change.session);
     const { tenant } = current ?? change;
-    const idBytes = bytesOfText(owner) + bytesOfText(group) + bytesOfText(tenant);
+    const idBytes = bytesOfText(owner) + bytesOfText(sessionKey) + bytesOfText(tenant);
     const bytes = bytesOf(key, fields) + Math.max(0, idBytes - USUAL_ID_BYTES);
     const weight = this.#weigh(bytes);
     if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
 
     const { ttlMs, pinned = false } = change;
-    const record = new StoredRecord(key, now + ttlMs, fields, bytes, weight, pinned, group, tenant);
+    const record = new StoredRecord(
+      key,
+      now + ttlMs,
+      fields,
+      bytes,
+      weight,
+      pinned,
+      sessionKey,
+      tenant,
+    );
     // First, so that the room which the session gives up spares another owner's record.
-    if (group !== undefined) this.#trim(group, key, change.maxPerSession ?? Infinity, now);
+    if (sessionKey !== undefined)
+      this.#trim(sessionKey, key, change.maxPerSession ?? Infinity, now);
     if (current) this.#share.replace(current, record, now);
     else this.#share.add(owner, record, now);
-    if (group !== undefined) this.#group(group, record);
+    if (sessionKey !== undefined) this.#joinSession(sessionKey, record);
     return { outcome: 'written', fields };
   }
 
@@ -116,7 +126,7 @@ export class MemoryRecords implements Records {
     const members =
       session === undefined
         ? this.#share.holdingOf(owner)
-        : this.#groups.get(groupOf(owner, session)!)?.values();
+        : this.#sessions.get(sessionKeyOf(owner, session)!)?.values();
     for (const record of members ?? []) {
       if (reaches(tenant, record.tenant)) this.#share.remove(record);
     }
@@ -131,8 +141,8 @@ export class MemoryRecords implements Records {
   }
 
   /** Makes room in a session for the record named `key`. */
-  #trim(group: string, key: string, maxMembers: number, now: number): void {
-    const members = this.#groups.get(group);
+  #trim(sessionKey: string, key: string, maxMembers: number, now: number): void {
+    const members = this.#sessions.get(sessionKey);
     if (!members) return;
     const room = members.has(key) ? maxMembers : maxMembers - 1;
     // An expired member must not cost a live one its place.
@@ -143,22 +153,22 @@ export class MemoryRecords implements Records {
     }
   }
 
-  #group(group: string, record: StoredRecord): void {
-    let members = this.#groups.get(group);
-    if (!members) this.#groups.set(group, (members = new Map()));
+  #joinSession(sessionKey: string, record: StoredRecord): void {
+    let members = this.#sessions.get(sessionKey);
+    if (!members) this.#sessions.set(sessionKey, (members = new Map()));
     members.set(record.key, record);
   }
 
-  #ungroup({ group, key }: StoredRecord): void {
-    if (group === undefined) return;
-    const members = this.#groups.get(group);
+  #leaveSession({ sessionKey, key }: StoredRecord): void {
+    if (sessionKey === undefined) return;
+    const members = this.#sessions.get(sessionKey);
     members?.delete(key);
-    if (members?.size === 0) this.#groups.delete(group);
+    if (members?.size === 0) this.#sessions.delete(sessionKey);
   }
 }
 
-function groupOf(owner: string, session: string | undefined): string | undefined {
-  return session === undefined ? undefined : `${owner.length}:${owner}${session}`;
+function sessionKeyOf(owner: string, session: string | undefined): string | undefined {
+  return session === undefined ? undefined : keyWithin(owner, session);
 }
 
 function holds(when: Change['when'], fields: Fields | undefined): boolean {

@@ -27,7 +27,7 @@ export class Share<Item extends Entry> {
   readonly #principals: Ranking<Item> = { heap: new Heap(), weight: 0 };
   readonly #others: Ranking<Item> = { heap: new Heap(), weight: 0 };
   #pinnedWeight = 0;
-  #turn = 0;
+  #writes = 0;
 
   constructor(options: ShareOptions<Item>) {
     this.#options = options;
@@ -62,10 +62,10 @@ export class Share<Item extends Entry> {
 
   /** Whether eviction could make room for `weight`, in place of `replaced`. */
   canHold(owner: string, weight: number, replaced: Item | undefined, now: number): boolean {
-    const yields = this.#options.principalsFirst && !isPrincipalOwner(owner);
+    const mayEvictPrincipals = !this.#options.principalsFirst || isPrincipalOwner(owner);
     const released = replaced?.pinned ? replaced.weight : 0;
     const fits = () =>
-      this.#pinnedWeight - released + (yields ? this.#principals.weight : 0) + weight <=
+      this.#pinnedWeight - released + (mayEvictPrincipals ? 0 : this.#principals.weight) + weight <=
       this.#options.limit;
     while (!fits()) if (!this.reclaimOne(now)) return false;
     return true;
@@ -77,16 +77,10 @@ export class Share<Item extends Entry> {
     return true;
   }
 
-  /** Adds the entry as its owner's newest, and evicts others to make room. */
+  /** Adds the entry as its owner's newest, and first evicts others to make room. */
   add(owner: string, entry: Item, now: number): void {
-    for (let done = 0; done < RECLAIMS_PER_WRITE && this.reclaimOne(now);) done += 1;
-    while (!this.makeRoomByExpiry(entry.weight, now) && this.#evictOne());
-    const holding = this.#holdings.get(owner) ?? this.#admit(owner);
-    entry.holding = holding;
-    holding.append(entry);
-    holding.turn = ++this.#turn;
-    this.#byExpiry.add(entry, entry.expiresAt);
-    this.#weigh(holding, entry, entry.weight);
+    this.#makeRoom(entry.weight, now);
+    this.#attach(owner, entry);
   }
 
   /** Puts `entry` in the place of one with the same key, without telling `onRemove`. */
@@ -95,6 +89,16 @@ export class Share<Item extends Entry> {
     this.#detach(replaced);
     this.add(holding.owner, entry, now);
     this.#dismissIfEmpty(holding);
+  }
+
+  /**
+   * Adds or replaces an entry that can grow large. It counts against its owner before anything is
+   * evicted, so it may itself be what goes. A `spared` one stays, over the limit if need be.
+   */
+  grow(owner: string, replaced: Item | undefined, entry: Item, now: number, spared: boolean): void {
+    if (replaced) this.#detach(replaced);
+    this.#attach(owner, entry);
+    this.#makeRoom(0, now, spared ? entry : undefined);
   }
 
   remove(entry: Item): void {
@@ -113,14 +117,29 @@ export class Share<Item extends Entry> {
     while (this.reclaimOne(now));
   }
 
-  #evictOne(): boolean {
+  #makeRoom(weight: number, now: number, spared?: Item): void {
+    for (let done = 0; done < RECLAIMS_PER_WRITE; done += 1) if (!this.reclaimOne(now)) break;
+    while (!this.makeRoomByExpiry(weight, now)) {
+      const victim = this.#heaviest()?.nextToEvict();
+      if (!victim || victim === spared) return;
+      this.remove(victim);
+    }
+  }
+
+  #heaviest(): Holding<Item> | undefined {
     // Owners with no principal cost nothing to invent, so against a principal they weigh as one.
     const principal = this.#principals.heap.first;
     const toMatch = this.#options.principalsFirst ? 1 : (principal?.weight ?? 0);
-    const holding = this.#others.weight >= toMatch ? this.#others.heap.first : principal;
-    const victim = holding?.nextToEvict();
-    if (victim) this.remove(victim);
-    return victim !== undefined;
+    return this.#others.weight >= toMatch ? this.#others.heap.first : principal;
+  }
+
+  #attach(owner: string, entry: Item): void {
+    const holding = this.#holdings.get(owner) ?? this.#admit(owner);
+    entry.holding = holding;
+    holding.append(entry);
+    holding.lastWrite = ++this.#writes;
+    this.#byExpiry.add(entry, entry.expiresAt);
+    this.#weigh(holding, entry, entry.weight);
   }
 
   #admit(owner: string): Holding<Item> {
@@ -152,7 +171,7 @@ export class Share<Item extends Entry> {
       ranking.weight += change;
     }
     const weight = Math.max(holding.weight, this.#options.equalUpTo ?? 0);
-    ranking.heap.reorder(holding, -weight, holding.turn);
+    ranking.heap.reorder(holding, -weight, holding.lastWrite);
   }
 
   #rankingOf(holding: Holding<Item>): Ranking<Item> {
