@@ -75,14 +75,18 @@ export const REFUSAL_STATUSES = {
 export const EVENT_CODES = [
   'store_lost',
   'store_regained',
+  // floodGuard
   'soft_capped',
+  // idempotencyKey
   'idempotency_replayed',
   'idempotency_followed',
+  // turnGuard
   'turn_joined',
   'turn_resumed',
   'turn_queued',
   'turn_interrupted',
   'turn_abandoned',
+  // harnessGuard
   'allowed',
   'gate_shut',
   'rule',
@@ -90,6 +94,7 @@ export const EVENT_CODES = [
   'flood_blocked',
   'rule_timeout',
   'rule_failed',
+  // mcpSessionRouter
   'pairing_required',
   'too_many_guesses',
   'token_revoked',
@@ -99,7 +104,7 @@ export const EVENT_CODES = [
   'paired',
 ] as const;
 
-/** The faults that only the app's author is told of. */
+/** The faults that only the app's author is told of, by a warning or a thrown error. */
 export const WARNING_CODES = [
   'invalid_options',
   'principal_not_found',

@@ -66,7 +66,7 @@ describe.each(Object.entries(CLIENTS))('%s', (_, call) => {
   test('throws our message when a key is reused', async () => {
     const { url } = await lossyApp({ handler: (_req, res) => res.json({}) });
     await call(url, 'hello');
-    await expect(call(url, 'goodbye')).rejects.toThrow('another query or body');
+    await expect(call(url, 'goodbye')).rejects.toThrow('a different request');
   });
 });
 

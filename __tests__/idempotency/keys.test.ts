@@ -83,6 +83,7 @@ test('works with no options, and a request that passes two guards is served once
 test.each([
   [{ ttl: 5 }, /"ttl".*The options are .*ttlMs/],
   [{ methods: ['SEND'] }, /idempotencyKey: option "methods\[0\]": expected an HTTP method/],
+  [{ key: () => 'k', header: 'X-Key' }, /"key" replaces "header"/],
   [{ waitMs: 2 ** 31 }, /option "waitMs"/],
 ])('refuses the options %j at start-up', (options, message) => {
   expect(() => idempotencyKey(options)).toThrow(message);

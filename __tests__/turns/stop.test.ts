@@ -49,6 +49,18 @@ onEachStore((instances) => {
     expect(await two.resume({ query: `?turn=${turn.id}` }).done).toMatchObject(STOPPED);
   });
 
+  test('a close listener that throws does not keep the session busy', async () => {
+    const { one, two } = await instances();
+    const { client, res } = await streaming(one);
+    res.on('close', () => {
+      throw new Error('Nothing to abort.');
+    });
+    expect(await two.stop()).toEqual({ stopped: true });
+    expect((await client.done).text).toBe('one;');
+    expect(await runsAnew(two)).toBe(true);
+    expect(one.warnings).toEqual(['turn_end_failed']);
+  });
+
   test('a stop that names an earlier turn leaves the running one alone', async () => {
     const { one, two } = await instances();
     await runsAnew(one);

@@ -1,7 +1,7 @@
 import type { RefusalCode } from '../codes.js';
 import type { Refusal } from '../refusal.js';
 
-/** A refusal as `run` gives it, where there is no response to send it in. */
+/** What `idempotencyKey().run` and `turnGuard().run` resolve to when they refuse. */
 export interface Refused {
   outcome: 'refused';
   code: RefusalCode;

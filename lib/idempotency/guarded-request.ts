@@ -19,7 +19,7 @@ import {
   BODY_CONSUMED,
   BODY_TOO_DEEP,
   keyMissing,
-  OBSTACLES,
+  REFUSAL_BY_OUTCOME,
   reportRefusal,
   reportReplay,
 } from './refusals.js';
@@ -90,7 +90,7 @@ export class GuardedRequest {
     const { work, admission } = await admitWrite(settings, { caller, target, key, request, req });
     if (admission.outcome === 'claimed') return this.#run(admission.claim, upload);
     if (admission.outcome === 'answered') return this.#repeat(work, admission.answer, upload);
-    this.#refuse(OBSTACLES[admission.outcome]);
+    this.#refuse(REFUSAL_BY_OUTCOME[admission.outcome]);
   }
 
   #run(claim: Claim, upload: Upload | undefined): void {
@@ -134,11 +134,11 @@ export class GuardedRequest {
       // Only now is the body read: a duplicate that took over would have needed it whole.
       req.resume();
       await upload.arrived;
-      if (upload.digest !== answer.upload) return this.#refuse(OBSTACLES.mismatch);
+      if (upload.digest !== answer.upload) return this.#refuse(REFUSAL_BY_OUTCOME.mismatch);
     }
     if (!isAnswerable(res)) return;
     const obstacle = settings.claims.follow(work, settings, answer, res);
-    if (obstacle) return this.#refuse(OBSTACLES[obstacle]);
+    if (obstacle) return this.#refuse(REFUSAL_BY_OUTCOME[obstacle]);
     reportReplay(settings.core, answer.live, this.caller, req);
     res.setHeader('Idempotent-Replayed', 'true');
     await replay(res, answer);

@@ -4,7 +4,14 @@ import type { Request } from 'express';
 import * as z from 'zod';
 import { Claims } from '../answer/claims.js';
 import type { Awaitable } from '../awaitable.js';
-import { callback, headerName, parseOptions, positiveInteger, timerMs } from '../options.js';
+import {
+  callback,
+  headerName,
+  optionError,
+  parseOptions,
+  positiveInteger,
+  timerMs,
+} from '../options.js';
 import { type Registry, registryOption } from '../registry/registry.js';
 
 export const DEFAULT_BODY_FIELD = 'idempotencyKey';
@@ -19,7 +26,8 @@ export interface IdempotencyKeyOptions {
   /** The body field that carries the key, or false for none. Default: `idempotencyKey`. */
   bodyField?: string | false;
   /**
-   * Finds the key, in place of `header` and `bodyField`. A request for which it finds none has none.
+   * Finds the key, in place of `header` and `bodyField`. If it returns nothing, the request has
+   * no key, and the header is not tried.
    *
    * @example
    * key: (req) => req.body.messages.at(-1).id
@@ -82,5 +90,11 @@ export type IdempotencySettings = ReturnType<typeof parseIdempotencyOptions>;
 
 export function parseIdempotencyOptions(options: IdempotencyKeyOptions | undefined) {
   const { registry: core, ...given } = parseOptions('idempotencyKey', schema, options);
+  if (given.key && (options?.header || options?.bodyField)) {
+    throw optionError(
+      'idempotencyKey',
+      '"key" replaces "header" and "bodyField", so give it alone',
+    );
+  }
   return { ...given, core, claims: core.part(Claims), records: core.idempotencyRecords };
 }

@@ -25,7 +25,7 @@ export const BODY_CONSUMED = new Refusal(
     'Mount idempotencyKey() before it.',
 );
 
-export const OBSTACLES: Record<Obstacle | 'stopped', Refusal> = {
+export const REFUSAL_BY_OUTCOME: Record<Obstacle | 'stopped', Refusal> = {
   draining: SHUTTING_DOWN,
   stopped: new Refusal(
     'idempotency_not_replayable',
@@ -39,11 +39,11 @@ export const OBSTACLES: Record<Obstacle | 'stopped', Refusal> = {
   lost: new Refusal(
     'idempotency_not_replayable',
     'A request with this idempotency key was accepted, but its answer cannot be replayed: it ' +
-      'broke off, or was too large to keep (see maxResponseBytes). Do not retry.',
+      'broke off, or there was no room for it (see maxResponseBytes and maxLogBytes). Do not retry.',
   ),
   mismatch: new Refusal(
     'idempotency_key_reused',
-    'This idempotency key was used with another query or body. Use a new key.',
+    'This idempotency key was used with a different request. Use a new key.',
   ),
   'too-many': new Refusal(
     'idempotency_too_many_running',

@@ -8,7 +8,13 @@ import type { CallerLike } from '../registry/caller.js';
 import { StoreUnavailableError } from '../store/contract.js';
 import { admitWrite, checkKey } from './key.js';
 import type { IdempotencySettings } from './options.js';
-import { BODY_TOO_DEEP, keyMissing, OBSTACLES, reportRefusal, reportReplay } from './refusals.js';
+import {
+  BODY_TOO_DEEP,
+  keyMissing,
+  REFUSAL_BY_OUTCOME,
+  reportRefusal,
+  reportReplay,
+} from './refusals.js';
 
 /** A replayed `value` is a structured clone of the first. */
 export type RunResult<Value> = { outcome: 'ran' | 'replayed'; value: Value } | Refused;
@@ -40,14 +46,14 @@ export async function runOnce<Value>(
   if (admission.outcome === 'claimed') {
     return { outcome: 'ran', value: await perform(admission.claim, work) };
   }
-  if (admission.outcome !== 'answered') return refuse(OBSTACLES[admission.outcome]);
+  if (admission.outcome !== 'answered') return refuse(REFUSAL_BY_OUTCOME[admission.outcome]);
   try {
     const bytes = await bytesOf(admission.answer);
-    if (!bytes) return refuse(OBSTACLES.lost);
+    if (!bytes) return refuse(REFUSAL_BY_OUTCOME.lost);
     reportReplay(core, false, caller);
     return { outcome: 'replayed', value: deserialize(bytes) as Value };
   } catch (error) {
-    if (error instanceof StoreUnavailableError) return refuse(OBSTACLES.unavailable);
+    if (error instanceof StoreUnavailableError) return refuse(REFUSAL_BY_OUTCOME.unavailable);
     throw error;
   }
 }

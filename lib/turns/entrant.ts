@@ -7,7 +7,14 @@ import { budgetOwnerOf, type Caller, type CallerLike, scopeOf } from '../registr
 import { idOf } from '../registry/identity.js';
 import { excludes, keyOf, Line, type Place } from './line.js';
 import type { TurnSettings } from './options.js';
-import { IN_PROGRESS, OBSTACLES, QUEUE_FULL, refusalFor, report, STOPPED } from './refusals.js';
+import {
+  IN_PROGRESS,
+  REFUSAL_BY_OUTCOME,
+  QUEUE_FULL,
+  refusalFor,
+  report,
+  STOPPED,
+} from './refusals.js';
 import {
   type AnswerName,
   readTicket,
@@ -109,7 +116,7 @@ export class Entrant {
       if (turn instanceof Refusal) return turn;
       const places = [...live.map((each) => each.place), place];
       const written = await this.#line.replace(read, places, turn.ticket.lease.pinned);
-      if (written === 'full') return OBSTACLES.full;
+      if (written === 'full') return REFUSAL_BY_OUTCOME.full;
       const ahead = rivals.map(({ ticket }) => ticket.id);
       if (written === 'written') return { outcome: 'placed', turn, ahead };
     }
@@ -160,7 +167,9 @@ export class Entrant {
     const admission = await settings.core.part(Claims).admit(work, settings);
     if (admission.outcome === 'claimed') return admission.claim;
     // The id is new, so there is no answer to find.
-    return 'answer' in admission ? OBSTACLES.mismatch : OBSTACLES[admission.outcome];
+    return 'answer' in admission
+      ? REFUSAL_BY_OUTCOME.mismatch
+      : REFUSAL_BY_OUTCOME[admission.outcome];
   }
 
   async #waitFor(turn: Turn, ahead: string[]): Promise<void> {
@@ -192,7 +201,7 @@ export class Entrant {
     const { core } = settings;
     if (!turn.stopped) {
       const uncount = await core.part(Turns).headcount.take(settings, budgetOwnerOf(prompt.caller));
-      if (!uncount) return OBSTACLES['too-many'];
+      if (!uncount) return REFUSAL_BY_OUTCOME['too-many'];
       if (!turn.stopped && !core.draining) {
         turn.begin(uncount);
         return { outcome: 'begun', turn, answer: this.#answer };

@@ -33,7 +33,7 @@ const NOT_RESUMABLE = new Refusal(
   'The answer of this turn broke off, or was too large to keep (see maxResponseBytes).',
 );
 
-export const OBSTACLES: Record<Obstacle, Refusal> = {
+export const REFUSAL_BY_OUTCOME: Record<Obstacle, Refusal> = {
   busy: new Refusal('too_many_readers', 'Too many of your requests are reading turns.', RETRY),
   lost: NOT_RESUMABLE,
   mismatch: NOT_RESUMABLE,
@@ -53,7 +53,7 @@ export const OBSTACLES: Record<Obstacle, Refusal> = {
 
 /** Turns an outage into its refusal, and throws any other fault on. */
 export function refusalFor(error: unknown): Refusal {
-  if (error instanceof StoreUnavailableError) return OBSTACLES.unavailable;
+  if (error instanceof StoreUnavailableError) return REFUSAL_BY_OUTCOME.unavailable;
   throw error;
 }
 

@@ -108,7 +108,12 @@ export class TurnResponse {
     for (const listener of res.rawListeners('close') as (() => void)[]) {
       if (this.#earlier.closeListeners.includes(listener)) continue;
       res.off('close', listener);
-      listener.call(res);
+      try {
+        listener.call(res);
+      } catch (error) {
+        const { warnings } = this.turn.settings.core;
+        warnings.fault('turn_end_failed', 'A stopped turn\'s "close" listener threw', error);
+      }
     }
   }
 

@@ -14,7 +14,7 @@ import { callerOf, Entrant, type Prompt } from './entrant.js';
 import { Line, type Place } from './line.js';
 import type { TurnSettings } from './options.js';
 import {
-  OBSTACLES,
+  REFUSAL_BY_OUTCOME,
   QUERY_INVALID,
   refusalFor,
   report,
@@ -42,9 +42,10 @@ export class TurnRequest {
     // Behind `idempotencyKey`, the key's claim holds the answer, and that guard serves duplicates.
     const keyed = Recorder.of(res);
     const left = new AbortController();
-    if (keyed) keyed.onClientGone = () => left.abort();
-    else res.once('close', () => left.abort());
-    if (keyed ? keyed.client !== 'present' : isClosed(res)) left.abort();
+    const onLeft = () => left.abort();
+    if (keyed) keyed.onClientGone = onLeft;
+    else res.on('close', onLeft);
+    if (keyed ? keyed.client !== 'present' : isClosed(res)) onLeft();
 
     const caller = (this.#caller = await callerOf(settings, req));
     if (caller.session === undefined) return this.#refuse(SESSION_MISSING);
@@ -55,7 +56,10 @@ export class TurnRequest {
     for (;;) {
       const entry = await new Entrant(settings, prompt).decide();
       if (entry.outcome === 'refused') return this.#refuse(entry.refusal);
-      if (entry.outcome === 'begun') return this.#run(entry.turn, entry.answer!, next);
+      if (entry.outcome === 'begun') {
+        res.off('close', onLeft);
+        return this.#run(entry.turn, entry.answer!, next);
+      }
       if ((await this.#read(entry.ticket, entry.finished ? 'missed' : 'joined')) !== 'none') return;
       tried.add(entry.ticket.id);
     }
@@ -132,11 +136,11 @@ export class TurnRequest {
     if (found.outcome === 'gone' || (found.outcome === 'lost' && how === 'missed')) return 'none';
 
     const stopped = found.outcome === 'stopped';
-    if (!('answer' in found)) return this.#refuse(OBSTACLES[found.outcome]);
+    if (!('answer' in found)) return this.#refuse(REFUSAL_BY_OUTCOME[found.outcome]);
     const { answer } = found;
     if (!answer || (stopped && how !== 'resumed')) return this.#refuse(STOPPED);
     const obstacle = claims.follow(work, rules, answer, res);
-    if (obstacle) return this.#refuse(OBSTACLES[obstacle]);
+    if (obstacle) return this.#refuse(REFUSAL_BY_OUTCOME[obstacle]);
 
     const code = how === 'resumed' ? 'turn_resumed' : 'turn_joined';
     report(settings, { action: 'replay', code, turn: id }, caller, req);
