@@ -2,6 +2,7 @@
 // comes over HTTP, or `{ step }` for work that is called directly.
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { redisCpu } from './redis-server.mjs';
 import { repeat } from './repeat.mjs';
 import { stopwatch } from './stopwatch.mjs';
@@ -11,17 +12,23 @@ const suite = await import(`../suites/${suiteName}.mjs`);
 const { app, step, port = app && (await listen(app)) } = await suite.start(JSON.parse(json));
 
 async function listen(handler) {
-  const server = createServer({ keepAliveTimeout: 0 }, handler).listen(0, '127.0.0.1');
+  const server = createServer({ keepAliveTimeout: 0 }, handler).listen(0, '127.0.0.1', 8192);
   await once(server, 'listening');
   return server.address().port;
 }
+
+const delays = monitorEventLoopDelay();
+delays.enable();
 
 const commands = {
   repeat: (limits) => repeat(step, limits),
   async usage() {
     const redis = await redisCpu();
     const { user, system } = process.cpuUsage();
+    const stallMs = delays.max / 1e6;
+    delays.reset();
     return {
+      stallMs,
       cpu: user + system,
       redis,
       total: user + system + redis,

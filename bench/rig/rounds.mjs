@@ -21,7 +21,7 @@ export async function runCase(suiteName, suite, benchCase) {
     }
     const sample = benchCase.measure === 'heap' ? sampleHeap : sampleTime;
     await sample(contestants, benchCase);
-    return new Map(contestants.map(({ name, samples }) => [name, samples]));
+    return contestants.map(({ name, samples, stalls }) => ({ name, samples, stalls }));
   } finally {
     await Promise.all(contestants.map((contestant) => contestant.stop()));
   }
@@ -35,9 +35,9 @@ async function sampleHeap(contestants, { count }) {
   }
 }
 
-async function sampleTime(contestants, { measure }) {
+async function sampleTime(contestants, { measure, rounds = ROUNDS }) {
   for (const contestant of contestants) await contestant.work({ ms: WARM_UP_MS });
-  for (let round = 0; round < ROUNDS; round += 1) {
+  for (let round = 0; round < rounds; round += 1) {
     for (const contestant of round % 2 ? contestants.toReversed() : contestants) {
       const before = await contestant.ask('usage');
       const { count, seconds } = await contestant.work({ ms: ROUND_MS });
@@ -45,6 +45,7 @@ async function sampleTime(contestants, { measure }) {
       if (measure === 'rate') contestant.samples.push(count / seconds);
       else if (measure === 'wall') contestant.samples.push((seconds * 1000) / count);
       else contestant.samples.push((after[measure] - before[measure]) / count);
+      contestant.stalls.push(after.stallMs);
     }
   }
 }
@@ -70,6 +71,8 @@ function launch(suiteName, name, setup) {
   return {
     name,
     samples: [],
+    /** The longest that its event loop was held in each round. */
+    stalls: [],
     ask(command, limits) {
       child.send({ command, limits });
       return answer();
