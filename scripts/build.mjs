@@ -36,7 +36,9 @@ const lazyFunctions = {
 
 function licencesOf({ moduleIds }) {
   return BUNDLED.filter((name) => moduleIds.some((id) => id.includes(`/node_modules/${name}/`)))
-    .map((name) => `/*! Bundles ${name}.\n\n${readFileSync(`node_modules/${name}/LICENSE`)}*/`)
+    .map(
+      (name) => `/*! Bundles ${name}.\n\n${readFileSync(`node_modules/${name}/LICENSE`, 'utf8')}*/`,
+    )
     .join('\n');
 }
 

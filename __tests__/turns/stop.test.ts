@@ -58,7 +58,7 @@ onEachStore((instances) => {
     expect(await two.stop()).toEqual({ stopped: true });
     expect((await client.done).text).toBe('one;');
     expect(await runsAnew(two)).toBe(true);
-    expect(one.warnings).toEqual(['turn_end_failed']);
+    expect(two.warnings).toEqual(['turn_end_failed']);
   });
 
   test('a stop that names an earlier turn leaves the running one alone', async () => {
