@@ -144,7 +144,7 @@ export class Claim {
   /** The work is over and took effect, but its answer can never be replayed. */
   lose(): Promise<void> {
     if (!this.#active) return this.#saved;
-    this.#log?.abort().catch(ignore);
+    this.#log?.abort().catch(() => {});
     const { token, request } = this.lease;
     return this.#finish({ state: 'lost', token, request });
   }
@@ -238,7 +238,7 @@ export class Claim {
       this.unsaved = true;
     }
     // Only now, or a duplicate would take the broken log for an answer that was lost.
-    if (!record && this.#log) this.lease.log.delete().catch(ignore);
+    if (!record && this.#log) this.lease.log.delete().catch(() => {});
     if (this.unsaved) return this.onChange(this);
     if (changed) this.lease.announce();
     if (last) this.#settle();
@@ -274,5 +274,3 @@ function copyOf(chunk: string | Uint8Array, size: number): Buffer {
   else copy.set(chunk);
   return copy;
 }
-
-function ignore(): void {}

@@ -85,7 +85,7 @@ export class Turn {
 
   renew(): void {
     if (this.state === 'running')
-      this.line.renew(this.place, this.ticket.lease.pinned).catch(ignore);
+      this.line.renew(this.place, this.ticket.lease.pinned).catch(() => {});
   }
 
   /** A retry that finds the session free must also find the turn that it missed. */
@@ -105,9 +105,9 @@ export class Turn {
 
   async #leave(began: boolean): Promise<void> {
     const { ticket, line, place, settings } = this;
-    const left = line.leave(place, ticket.lease.pinned).catch(ignore);
+    const left = line.leave(place, ticket.lease.pinned).catch(() => {});
     await Promise.all([began ? ticket.end() : ticket.release(), left]);
-    settings.core.store.publish(channelOf(this.id), 'over').catch(ignore);
+    settings.core.store.publish(channelOf(this.id), 'over').catch(() => {});
   }
 
   async #tellApp(reason: TurnEndReason): Promise<void> {
@@ -119,5 +119,3 @@ export class Turn {
     }
   }
 }
-
-function ignore(): void {}
