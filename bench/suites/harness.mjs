@@ -3,42 +3,51 @@ import express from 'express';
 import { createRegistry, harnessGuard } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
 import { startRedis } from '../rig/redis-server.mjs';
+import { compound, EVERYDAY, LONG } from './shell-lines.mjs';
 
 const GUARDED = ['git push', 'npm publish', 'docker push', 'terraform apply', 'kubectl apply'];
-const gates = GUARDED.flatMap((command, index) => [
-  {
-    name: `tests-${index}`,
-    blocks: [{ command }],
-    openedBy: [{ command: 'npm test' }],
-    closedBy: [{ kind: 'write' }],
-    hint: 'Run the tests first.',
-  },
-  {
-    name: `plan-${index}`,
-    blocks: [{ kind: 'write', path: `**/protected-${index}/**` }],
-    openedBy: [{ tool: 'make_plan' }],
-    hint: 'Make a plan first.',
-  },
-]);
 
-const ratios = { 'times the bare route': (m) => m.sessionward / m.bare };
+function gatesOf(count) {
+  return Array.from({ length: count / 2 }, (_, index) => [
+    {
+      name: `tests-${index}`,
+      blocks: [{ command: GUARDED[index] ?? `deploy-${index}` }],
+      openedBy: [{ command: 'npm test' }],
+      closedBy: [{ kind: 'write' }],
+      hint: 'Run the tests first.',
+    },
+    {
+      name: `plan-${index}`,
+      blocks: [{ kind: 'write', path: `**/protected-${index}/**` }],
+      openedBy: [{ tool: 'make_plan' }],
+      hint: 'Make a plan first.',
+    },
+  ]).flat();
+}
+
 const againstBare = {
   measure: 'cpu',
   contestants: { bare: { bare: true }, sessionward: {} },
-  ratios,
+  ratios: { 'times the bare route': (m) => m.sessionward / m.bare },
 };
 
 export const cases = [
-  { ...againstBare, title: 'Pre-tool hook, 10 gates, a compound shell line' },
-  { ...againstBare, title: 'Pre-tool hook, a line that only reads', setup: { log: '/dev/null' } },
+  { ...againstBare, title: 'Pre-tool hook, 10 gates, everyday shell lines' },
+  {
+    ...againstBare,
+    title: 'Pre-tool hook, 10 gates, a compound shell line',
+    setup: { shape: 'compound' },
+  },
   { ...againstBare, title: 'Pre-tool hook, a write of 100 kB', setup: { writeBytes: 1e5 } },
   { ...againstBare, title: 'Pre-tool hook, a write of 5 MB', setup: { writeBytes: 5e6 }, lanes: 1 },
-  {
-    title: 'Pre-tool hook, by length of shell line',
+  ...Object.keys(LONG).map((shape) => ({
+    title: `Pre-tool hook, a long shell line: ${shape}`,
     measure: 'cpu',
     lanes: 1,
-    contestants: { '1 kB': { lines: 10 }, '10 kB': { lines: 100 }, '100 kB': { lines: 1000 } },
-  },
+    setup: { shape },
+    contestants: { '10 kB': { length: 1e4 }, '100 kB': { length: 1e5 } },
+    ratios: { 'times as much': (m) => m['100 kB'] / m['10 kB'] },
+  })),
   {
     title: 'Pre-tool hook, by dialect and state',
     measure: 'cpu',
@@ -46,33 +55,63 @@ export const cases = [
       'Claude Code': {},
       Codex: { route: 'codex' },
       'Gemini CLI': { route: 'gemini' },
+      'Copilot CLI': { route: 'copilot' },
+      OpenCode: { route: 'opencode' },
+      Cursor: { route: 'cursor' },
       neutral: { route: 'check' },
-      '10,000 sessions': { sessions: 10_000 },
+      '100 gates': { gates: 100 },
+      'a full store, each session new': { sessions: 1e9, filled: 20_000 },
       Redis: { redis: true },
     },
   },
+  {
+    title: 'harnessGuard.check and report: an edit, the tests and a push',
+    measure: 'total',
+    lanes: 8,
+    setup: { direct: true },
+    contestants: { '10 gates': {}, '100 gates': { gates: 100 }, Redis: { redis: true } },
+  },
 ];
 
-export async function start({ bare, redis }) {
-  const app = express();
-  if (bare) app.post('/hooks/claude', express.json({ limit: '16mb' }), (_req, res) => res.json({}));
-  else {
-    const store = redis ? redisStore({ client: await startRedis() }) : undefined;
-    app.use('/hooks', harnessGuard({ registry: createRegistry({ store }), gates }));
+export async function start({ bare, direct, redis, gates = 10, filled = 0 }) {
+  if (bare) {
+    const json = express.json({ limit: '16mb' });
+    return { app: express().post('/hooks/claude', json, (_req, res) => res.json({})) };
   }
-  return { app };
+  const store = redis ? redisStore({ client: await startRedis() }) : undefined;
+  const guard = harnessGuard({ registry: createRegistry({ store }), gates: gatesOf(gates) });
+  for (let serial = 0; serial < filled; serial += 1) {
+    await guard.check({ session: `earlier-${serial}` }, { tool: 'Read' });
+  }
+  return direct ? { step: roundOf(guard) } : { app: express().use('/hooks', guard) };
 }
 
-export async function drive(setup, post) {
-  const { route = 'claude', sessions = 1, lines = 1, log = 'log.txt', writeBytes } = setup;
+/** Six events, which close the gates, open them and pass one. */
+function roundOf({ check, report }) {
+  return async (serial) => {
+    const caller = { principal: 'ann', session: `s${serial % 100}` };
+    for (const command of [`echo > ${serial}.ts`, 'npm test', 'git push']) {
+      const call = { tool: 'Bash', input: { command }, cwd: '/work', callId: command + serial };
+      assert.ok((await check(caller, call)).allow);
+      await report(caller, { ...call, outcome: 'success' });
+    }
+  };
+}
+
+const PRE_TOOL = { gemini: 'BeforeTool', opencode: 'tool.execute.before', cursor: 'preToolUse' };
+
+export function drive({ route = 'claude', sessions = 20, shape, length, writeBytes }, post) {
   const content = 'const answer = "yes";\n'.repeat((writeBytes ?? 0) / 22);
+  const long = length && LONG[shape](length);
+
+  function inputOf(serial) {
+    if (writeBytes) return { file_path: '/work/a.ts', content };
+    if (long) return { command: `echo ${serial}; ${long}` };
+    return { command: (shape ? compound : EVERYDAY[serial % EVERYDAY.length])(serial) };
+  }
 
   function payloadOf(serial) {
-    // No two lines are the same, so that no cache can answer.
-    const line = `cd packages/p${serial} && git -C . status --short | grep -v lock; echo "at $HOME" > ${log}\n`;
-    const input = writeBytes
-      ? { file_path: '/work/a.ts', content }
-      : { command: line.repeat(lines) };
+    const input = inputOf(serial);
     const session_id = `7694abb8-d051-492f-aa3b-${serial % sessions}`;
     if (route === 'check') return { session_id, tool: 'Bash', input };
     return {
@@ -80,17 +119,15 @@ export async function drive(setup, post) {
       transcript_path: `/home/dev/.${route}/${session_id}.jsonl`,
       cwd: '/work',
       permission_mode: 'default',
-      hook_event_name: route === 'gemini' ? 'BeforeTool' : 'PreToolUse',
+      hook_event_name: PRE_TOOL[route] ?? 'PreToolUse',
       tool_name: writeBytes ? 'Write' : route === 'gemini' ? 'run_shell_command' : 'Bash',
       tool_input: input,
       tool_use_id: `toolu_${serial}`,
     };
   }
 
-  async function step(serial) {
+  return async (serial) => {
     const { text } = await post(`/hooks/${route}`, payloadOf(serial));
-    assert.match(text, route === 'check' ? /"allow":true/ : /^{}$/);
-  }
-  for (let serial = 0; serial < sessions; serial += 1) await step(serial);
-  return step;
+    assert.match(text, /^{(?:"allow":true)?}$/);
+  };
 }
