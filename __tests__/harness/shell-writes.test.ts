@@ -51,6 +51,14 @@ test.each([
   ['curl -sSo a.js http://a.test; dd if=a of=b; sort -o c d', ['a.js', 'b', 'c']],
   ['git -C src restore a; git checkout HEAD -- b; git checkout c.js', ['src/a', 'b', 'c.js']],
   ['git apply <<END\n--- a/a\n+++ b/a\n@@\nEND', ['a']],
+  ['git apply --stat --apply <<END\n--- a/a\n+++ b/a\n@@\nEND', ['a']],
+  ['find /tmp/a src -name "*.o" -exec rm {} +', ['src/$found']],
+  ['mktemp --tmpdir=.; mktemp -qp src a.XXX; mktemp b.XXX', ['tmp.XXXXXX', 'src/a.XXX', 'b.XXX']],
+  [
+    'echo > "$(mktemp -u --tmpdir=src)"; rm -r "$(mktemp -dplib a.XXX)"',
+    ['src/tmp.XXXXXX', 'lib/a.XXX'],
+  ],
+  ['export TMPDIR=src; rm -r "$(mktemp -d)"', ['src/tmp.XXXXXX']],
   ["cat <<'END' | apply_patch\n*** Delete File: a\nEND", ['a']],
   ['gofmt -s -w a.go; npx prettier --config .rc --write b; python -m black c', ['a.go', 'b', 'c']],
   [`python3 -c "open('a', 'w').write('x')"`, ['a']],
@@ -82,6 +90,9 @@ test.each([
   'grep -l a . | xargs sed -i s/a/b/',
   'find . -path /tmp/a -delete',
   'find . -exec rm {} +',
+  'find /tmp/a src -delete',
+  'find -newer /tmp/a -delete',
+  'git apply --check --apply fix.diff',
   'echo > "$file"',
   'for f in a b; do rm $f; done',
   `python -c "open(os.path.join(a, b), mode='w')"`,
@@ -105,6 +116,9 @@ test.each([
   `node -e "process.stdout.write(fs.readFileSync('a'))"`,
   'echo > /tmp/a; cp a /var/tmp/; rm -rf /private/tmp/b "$TMPDIR/c"; ls > "${TMPDIR:-/tmp}/d"',
   'd=$(mktemp -d) && cd "$d" && git init && echo > a && git checkout main && rm -rf "$d"',
+  'find -L /tmp/a /tmp/b -name src -delete; git apply --stat a; git apply --cached --apply a',
+  'mktemp; mktemp -t a; mktemp --tmpdir a.XXX; mktemp -p /tmp; mktemp -d a.XXX; mktemp -u a.XXX',
+  'echo > "$(mktemp "${TMPDIR:-/tmp}/a.XXX")"; echo > $(mktemp --tmpdir=/var/tmp a.XXX)',
   'git -C /tmp/copy pull; find /tmp/copy -exec rm {} +',
   `python3 -c "open('/tmp/a', 'w')"`,
 ])('%j is no write', async (line) => {
@@ -258,4 +272,10 @@ test('a matcher that names no write is not set off by the redirect of a prerequi
 test('a redirect in a command matcher fails at start-up, and names the fix', () => {
   const gates = [{ name: 'g', blocks: [{ command: 'cat >' }] }];
   expect(() => harnessGuard({ gates })).toThrow("use { kind: 'write' }");
+});
+
+test('a here-document with too many substitutions to parse is still a write', async () => {
+  const script = 'name=$(basename "$file") # Without its folder.\n'.repeat(500);
+  expect(await writesOf(`cat > a.sh <<'END'\n${script}END`)).toEqual([]);
+  expect(await writesOf(`wc <<'END'\n${script}END`)).toBeUndefined();
 });

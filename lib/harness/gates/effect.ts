@@ -32,6 +32,15 @@ const PREFERENCE: Run['needs'][] = [
 /** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
 const MAX_WRAPPER_WORDS = 16;
 const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory))(?:=(.*))?$/s;
+const NPM_WORKSPACE = /^(?:-w|--workspace)(?:=(.*))?$/s;
+const PNPM_FILTER = /^(?:-F|--filter)(?:=(.*))?$/s;
+/** These take a package's name or its folder. A name passes for a folder in the project. */
+const WORKSPACE_OPTIONS = new Map([
+  ['npm', NPM_WORKSPACE],
+  ['npx', NPM_WORKSPACE],
+  ['pnpm', PNPM_FILTER],
+  ['bun', PNPM_FILTER],
+]);
 
 /**
  * Undefined where the gate has no interest in the call. A step that can be read two ways counts
@@ -49,8 +58,7 @@ export function effectOn(gate: CompiledGate, call: Call): Effect | undefined {
   if (blockers.length + closers.length + opening.length === 0) return undefined;
 
   let [closer] = closers;
-  let opens: Effect['opens'];
-  if (opening.length > 0) {
+  if (opening.length > 0 && blockers.length + closers.length > 0) {
     // The prerequisite is neither blocked nor undone by itself. The rest of its line may be.
     const isPrerequisite = prerequisiteTest(opening);
     const savesItsOutput = outputTest(opening);
@@ -58,8 +66,8 @@ export function effectOn(gate: CompiledGate, call: Call): Effect | undefined {
     [closer] = closers;
     closers = closers.filter(({ step }) => !isPrerequisite(step));
     blockers = blockers.filter(({ step }) => !isPrerequisite(step));
-    opens = bestRunOf(call, opening, closers.at(-1));
   }
+  const opens = opening.length > 0 ? bestRunOf(call, opening, closers.at(-1)) : undefined;
   const blocker = blockers.find(({ fit }) => fit === 'yes') ?? blockers[0];
   return { gate, blocker, closer, closesFirst: comesFirst(closers[0], blockers.at(-1)), opens };
 }
@@ -124,20 +132,46 @@ function needsOf(call: Call, { matcher, step, index, fit }: Hit, lastCloser?: Hi
   return command && !command.proven ? 'unproven' : 'success';
 }
 
-/** A wrapper may send its command elsewhere, as `env -C ../other` does. */
+/** Many gates may have one prerequisite. */
+const inProject = new WeakMap<ShellCommand, boolean>();
+
 function runsIn(project: Project, command: ShellCommand): boolean {
-  for (let wrapper = command.parent; wrapper; wrapper = wrapper.parent) {
-    const words = wrapper.words.slice(0, MAX_WRAPPER_WORDS);
-    const folder = folderOf({ ...wrapper, words });
-    if (folder !== wrapper.folder && !project.contains(folder)) return false;
-  }
-  return project.contains(folderOf(command));
+  if (!inProject.has(command)) inProject.set(command, staysIn(project, command));
+  return inProject.get(command)!;
 }
 
-/** Where a command works, as in `npm --prefix ../other test`. */
-function folderOf({ words, folder }: ShellCommand): string | undefined {
-  const index = words.findIndex((word) => FOLDER_OPTION.test(word));
-  const given = index < 0 ? undefined : (FOLDER_OPTION.exec(words[index]!)![1] ?? words[index + 1]);
-  if (given === undefined || (folder && isUnknown(folder))) return folder;
+/** A wrapper may send its command elsewhere, as `env -C ../other` does. */
+function staysIn(project: Project, command: ShellCommand): boolean {
+  for (let wrapper = command.parent; wrapper; wrapper = wrapper.parent) {
+    const { folder: own, words } = wrapper;
+    const folders = foldersOf({ ...wrapper, words: words.slice(0, MAX_WRAPPER_WORDS) });
+    if (folders.some((folder) => folder !== own && !project.contains(folder))) return false;
+  }
+  return foldersOf(command).every((folder) => project.contains(folder));
+}
+
+/** Where a command works, as in `npm --prefix ../other test` and `npm test -w a -w ../other`. */
+function foldersOf({ program, words, folder }: ShellCommand): (string | undefined)[] {
+  const [given] = valuesIn(words, FOLDER_OPTION);
+  const root = given === undefined ? folder : folderFrom(folder, given);
+  const option = WORKSPACE_OPTIONS.get(program);
+  // What follows a `--` is for the package's script.
+  const own = words.includes('--') ? words.slice(0, words.indexOf('--')) : words;
+  const workspaces = option ? valuesIn(own, option) : [];
+  return workspaces.length > 0 ? workspaces.map((each) => folderFrom(root, each)) : [root];
+}
+
+function valuesIn(words: string[], option: RegExp): string[] {
+  const values: string[] = [];
+  for (const [index, word] of words.entries()) {
+    const match = option.exec(word);
+    const value = match && (match[1] ?? words[index + 1]);
+    if (typeof value === 'string') values.push(value);
+  }
+  return values;
+}
+
+function folderFrom(folder: string | undefined, given: string): string {
+  if (folder && isUnknown(folder)) return folder;
   return isUnknown(given) ? given : resolvePath(given, folder);
 }

@@ -3,6 +3,7 @@ const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
 const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
 
 export interface Arguments {
+  words: string[];
   /** Each option, with its value where it takes one. */
   options: [name: string, value: string | undefined][];
   operands: string[];
@@ -17,11 +18,11 @@ export function argumentsOf(
   valued: RegExp | undefined,
   stdin?: string,
 ): Arguments {
-  const args: Arguments = { options: [], operands: [], beforeDashes: undefined, stdin };
+  const args: Arguments = { words, options: [], operands: [], beforeDashes: undefined, stdin };
   for (let index = 0; index < words.length; index++) {
     const word = words[index]!;
     if (args.beforeDashes !== undefined || word.length < 2 || !word.startsWith('-')) {
-      const [, start, list, end] = ONE_BRACE_LIST.exec(word) ?? [];
+      const [, start, list, end] = (word.includes('{') && ONE_BRACE_LIST.exec(word)) || [];
       // macOS wants an empty word after `sed -i`.
       if (list) args.operands.push(...list.split(',').map((item) => start + item + end));
       else if (word !== '') args.operands.push(word);
@@ -41,4 +42,27 @@ export function has({ options }: Arguments, names: RegExp): boolean {
 
 export function valuesOf({ options }: Arguments, names: RegExp): string[] {
   return options.flatMap(([name, value]) => (value !== undefined && names.test(name) ? value : []));
+}
+
+/** The folders that `find` searches. They follow its few options, and end where its tests begin. */
+export function startsOfFind(words: string[]): string[] {
+  const starts: string[] = [];
+  for (const word of words) {
+    if (starts.length === 0 && /^-(?:[EHLPXdsx]+|O\d|-)$/.test(word)) continue;
+    if (/^(?:-|[(!]$)/.test(word)) break;
+    starts.push(word);
+  }
+  return starts.length > 0 ? starts : ['.'];
+}
+
+/** The path of what `mktemp` makes, with the X's of its template. */
+export function madeByMktemp(words: string[]): string {
+  const template = words.find((word) => word.includes('XXX'));
+  let folder = template === undefined ? '$TMPDIR' : undefined;
+  for (const [index, word] of words.entries()) {
+    const [option, value] = /^(?:-[dqut]*p|--tmpdir=)(.*)$/s.exec(word) ?? [];
+    if (option) folder = (option.endsWith('=') ? value : value || words[index + 1]) || '$TMPDIR';
+    else if (/^-[dqu]*t[dqu]*$|^--tmpdir$/.test(word)) folder ??= '$TMPDIR';
+  }
+  return folder === undefined ? template! : `${folder}/${template ?? 'tmp.XXXXXX'}`;
 }

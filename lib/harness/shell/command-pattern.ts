@@ -44,8 +44,8 @@ export class CommandPattern {
     return certain.length > this.#operands.length ? 'yes' : 'maybe';
   }
 
-  #mayMatch({ program, words, form }: ShellCommand): boolean {
-    if (form === 'unparsed') return this.#appearsIn(words);
+  #mayMatch({ program, programs, words }: ShellCommand): boolean {
+    if (programs) return this.#appearsIn(programs, words);
     // An expansion may stand for any word, but one word at least must be there to read.
     const named = program === this.#program;
     if (!named && !(EXPANSION.test(program) && words.includes(this.#operands[0]!))) return false;
@@ -94,10 +94,9 @@ export class CommandPattern {
     });
   }
 
-  #appearsIn(words: string[]): boolean {
-    let matched = 0;
-    for (const word of words) if (programOf(word) === this.#looseOperands[matched]) matched++;
-    if (matched < this.#looseOperands.length) return false;
+  #appearsIn(programs: string[], words: string[]): boolean {
+    let at = -1;
+    if (this.#looseOperands.some((each) => (at = programs.indexOf(each, at + 1)) < 0)) return false;
     return this.#options.some((option) => option.includes('=')) || this.#hasOptions(words);
   }
 }

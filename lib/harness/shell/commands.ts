@@ -40,6 +40,8 @@ const POWERSHELL_VARIABLE = /^(?:\$env:\w+ ?= ?(?:\w+|"\w*"|'\w*');\s*)+/;
 export interface ShellCommand {
   program: string;
   words: string[];
+  /** Where it is `unparsed`: the program that each word would name. */
+  programs?: string[];
   /** A `wrapper` only runs other commands of the list. `unparsed` holds the words of a line. */
   form: 'simple' | 'wrapper' | 'unparsed';
   /** The line can only succeed if this command has run and succeeded. */
@@ -67,7 +69,7 @@ export interface Shell {
 
 /** Every command of a shell line, in the order in which they begin. */
 export function commandsOf(line: string, shell: Shell): ShellCommand[] | Refusal {
-  const text = line.replaceAll('\r\n', '\n').trim();
+  const text = (line.includes('\r') ? line.replaceAll('\r\n', '\n') : line).trim();
   const reader = new LineReader(shell);
   try {
     if (shell.grammar === 'bash') reader.readScript(text, true, 0);
@@ -120,8 +122,12 @@ class LineReader {
   addUnparsed(text: string): void {
     const words = looseWords(text);
     const { folder } = this.shell;
-    const changes = writesAmong(words) ? [{ how: 'within', path: folder ?? '.' } as const] : [];
-    this.commands.push({ program: '', words, form: 'unparsed', proven: false, folder, changes });
+    // So long a line is most often a here-document on its way into a file.
+    const writes = writesAmong(words) || (this.#scanned > MAX_SCANNED && text.includes('>'));
+    const changes = writes ? [{ how: 'within', path: folder ?? '.' } as const] : [];
+    const programs = words.map(programOf);
+    const form = 'unparsed';
+    this.commands.push({ program: '', programs, words, form, proven: false, folder, changes });
     this.complete = false;
   }
 

@@ -1,5 +1,6 @@
 import type { Refusal } from '../../refusal.js';
 import { MAX_PATH_LENGTH, MAX_TOTAL_LENGTH, PATHS_TOO_LONG, resolvePath } from '../paths.js';
+import { madeByMktemp, startsOfFind } from './arguments.js';
 import { isOption } from './words.js';
 import type { Change } from './writes.js';
 
@@ -8,7 +9,6 @@ const MAX_FOLDER_LENGTH = 1024;
 const MAX_VALUE_LENGTH = 256;
 /** Stands for a folder that the line works out as it runs. */
 const UNKNOWN_FOLDER = '$?';
-const NEW_TEMPORARY = '/tmp/tmp.XXXXXX';
 
 const CHANGES_FOLDER = new Set('cd pushd popd set-location push-location pop-location'.split(' '));
 const EXPANSION = /^~(?=\/|$)|\$(?:env:)?(\w+)|\$\{(\w+)(?::?-[^{}]*)?\}|\$\(([^()]*)\)|`([^`]*)`/g;
@@ -39,6 +39,8 @@ export class Places {
   pushed: Pushed | undefined;
   #previous = UNKNOWN_FOLDER;
   #placedLength = 0;
+  /** The folders of the latest `find`, whose `{}` is a file in any of them. */
+  #searched: string[] | undefined;
   #variables: Map<string, string | undefined> | undefined;
 
   /** `project` is where the session began. Both are resolved, or absent. */
@@ -48,7 +50,7 @@ export class Places {
   ) {}
 
   follow(program: string, words: string[]): void {
-    if (program === 'find') this.assign('{}', `${words[1]}/$found`);
+    if (program === 'find') this.#searched = startsOfFind(words.slice(1));
     if (!CHANGES_FOLDER.has(program)) return;
     const word = words.find((each, index) => index > 0 && !isOption(each)) ?? '~';
     let next = word === '-' ? this.#previous : this.#locate(this.#expand(word));
@@ -70,20 +72,32 @@ export class Places {
   /** Gives each change its full path, and leaves out those that go to a device. */
   place(changes: Change[]): Change[] {
     const placed: Change[] = [];
-    for (const { how, path, output } of changes) {
+    for (const change of changes) {
+      const { path } = change;
       if (path === '/dev/null') continue;
-      const found = path.includes('{}') && path.replace('{}', this.#valueOf('{}') ?? '{}');
-      const expanded = this.#expand(found || path);
-      const unnamed = ONLY_EXPANSION.test(expanded);
-      const full = this.#locate(unnamed ? '.' : expanded);
-      this.#placedLength += Math.max(path.length, full.length);
-      if (this.#placedLength > MAX_TOTAL_LENGTH || full.length > MAX_PATH_LENGTH) {
-        throw new PastLimit(PATHS_TOO_LONG);
+      if (!this.#searched || !path.includes('{}')) this.#placeOne(change, path, placed);
+      else {
+        for (const folder of this.#searched) {
+          this.#placeOne(
+            change,
+            path.replace('{}', () => `${folder}/$found`),
+            placed,
+          );
+        }
       }
-      if (!NO_FILE.test(expanded))
-        placed.push({ how: unnamed ? 'within' : how, path: full, output });
     }
     return placed;
+  }
+
+  #placeOne({ how, output }: Change, path: string, placed: Change[]): void {
+    const expanded = this.#expand(path);
+    const unnamed = ONLY_EXPANSION.test(expanded);
+    const full = this.#locate(unnamed ? '.' : expanded);
+    this.#placedLength += Math.max(path.length, full.length);
+    if (this.#placedLength > MAX_TOTAL_LENGTH || full.length > MAX_PATH_LENGTH) {
+      throw new PastLimit(PATHS_TOO_LONG);
+    }
+    if (!NO_FILE.test(expanded)) placed.push({ how: unnamed ? 'within' : how, path: full, output });
   }
 
   #locate(path: string): string {
@@ -117,10 +131,8 @@ export class Places {
     if (command === 'git rev-parse --show-toplevel') {
       return project && folder?.startsWith(`${project}/`) ? project : folder;
     }
-    const [program, ...rest] = command.split(/\s+/);
-    if (program !== 'mktemp' || rest.includes('-p')) return undefined;
-    // A template is a path like any other, unless -t puts it in the temporary folder.
-    const template = rest.includes('-t') ? undefined : rest.find((word) => word.includes('XXX'));
-    return template?.replace(/["']/g, '').replace(/^\$\{?TMPDIR[^/]*/, '/tmp') ?? NEW_TEMPORARY;
+    const [program, ...words] = command.replace(/["']/g, '').split(/\s+/);
+    if (program !== 'mktemp') return undefined;
+    return this.#expand(madeByMktemp(words).replace(/^\$\{TMPDIR[^/]*/, '$TMPDIR'));
   }
 }

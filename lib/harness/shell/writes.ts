@@ -1,5 +1,12 @@
 import { MAX_TOTAL_LENGTH, pathsInDiff, pathsInPatch } from '../paths.js';
-import { type Arguments, argumentsOf, has, valuesOf } from './arguments.js';
+import {
+  type Arguments,
+  argumentsOf,
+  has,
+  madeByMktemp,
+  startsOfFind,
+  valuesOf,
+} from './arguments.js';
 import { filesWrittenBy } from './inline-scripts.js';
 
 export interface Change {
@@ -29,7 +36,7 @@ const PERL_SCRIPT = /^-[\dalnpsw]*[eE]$/;
 const AWK_SCRIPT = /^-f$|^--file$/;
 const TARGET_FOLDER = /^-t$|^--target-directory$/;
 const NEW_BRANCH = /^-[bBcC]$|^--(?:orphan|create)$/;
-const PATCH_REPORT = /^--(?:check|stat|numstat|summary|cached)$/;
+const PATCH_REPORT = /^--(?:check|stat|numstat|summary)$/;
 const CMDLET_VALUE = /^-(?:Value|Encoding|ItemType|Type|ErrorAction|InputObject|Filter)$/i;
 const GIT_VALUED = /^-[Cc]$|^--(?:git-dir|work-tree|namespace)$/;
 /** `./...` is how Go names all the packages under a folder. */
@@ -93,10 +100,10 @@ const OTHER_TOOLS = tableOf({
   sort: savesTo(/^-o$|^--output$/),
   curl: savesTo(/^-[fsSLk]*o$|^--output$/),
   wget: savesTo(/^-q?O$|^--output-document$/),
-  find: {
-    valued: /^-path$/,
-    needs: /^-delete$/,
-    changes: ({ operands }) => each('within', operands.slice(0, 1)),
+  find: { needs: /^-delete$/, changes: ({ words }) => each('within', startsOfFind(words)) },
+  mktemp: {
+    unless: /^-[qt]*[du]|^--directory$/,
+    changes: ({ words }) => each('write', [madeByMktemp(words)]),
   },
 
   'python python2 python3 py': inline(/^-c$/),
@@ -108,8 +115,11 @@ const OTHER_TOOLS = tableOf({
   },
   patch: { valued: /^-[ipdoF]$|^--directory$/, changes: patched },
   'git:apply': {
-    unless: PATCH_REPORT,
-    changes: ({ stdin = '' }) => each('write', pathsInDiff(stdin)),
+    unless: /^--cached$/,
+    changes: (args) =>
+      has(args, PATCH_REPORT) && !has(args, /^--apply$/)
+        ? []
+        : each('write', pathsInDiff(args.stdin ?? '')),
   },
   'git:am git:cherry-pick git:merge git:pull git:rebase git:revert': {
     unless: /^--(?:show-current-patch|quit)$/,
@@ -235,13 +245,14 @@ function copied(args: Arguments): Change[] {
 
 /** A long folder with many files in it would fill the heap, so this stops just past the limit. */
 function under(folder: string, changes: Change[]): Change[] {
+  const placed: Change[] = [];
   let length = 0;
-  return changes.flatMap((change) => {
-    if (length > MAX_TOTAL_LENGTH) return [];
-    const path = /^[/~]/.test(change.path) ? change.path : `${folder || '.'}/${change.path}`;
-    length += path.length;
-    return { ...change, path };
-  });
+  for (const { how, path: given, output } of changes) {
+    const path = /^[/~]/.test(given) ? given : `${folder || '.'}/${given}`;
+    placed.push({ how, path, output });
+    if ((length += path.length) > MAX_TOTAL_LENGTH) break;
+  }
+  return placed;
 }
 
 function moved(args: Arguments): Change[] {
