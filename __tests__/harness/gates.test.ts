@@ -302,3 +302,16 @@ describe('registry.mark', () => {
     await expect(registry.mark({ session: 's1' })).rejects.toThrow("needs a gate's name");
   });
 });
+
+test('gates whose matchers differ only in what JSON cannot show are kept apart', async () => {
+  const gates = ['a', 'b'].flatMap((name) => [
+    { name: `inherited ${name}`, blocks: [Object.create({ command: name })] },
+    {
+      name: `predicate ${name}`,
+      blocks: [{ command: 'c', except: [({ commands }) => commands[0][1] !== name] }],
+    },
+  ]);
+  const agent = (await guardedApp({ gates })).as('claude');
+  expect((await agent.shell('b')).denial).toContain('"inherited b"');
+  expect((await agent.shell('c b')).denial).toContain('"predicate b"');
+});

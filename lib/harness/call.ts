@@ -3,7 +3,7 @@ import type { Caller } from '../registry/caller.js';
 import type { Payload, ToolKind } from './dialects/dialect.js';
 import { dialectNamed } from './dialects/index.js';
 import type { ToolEvent } from './event.js';
-import { compiled, type Matcher } from './gates/matcher.js';
+import { compiled, type CompiledMatcher, type Hit, type Matcher } from './gates/matcher.js';
 import {
   isWindowsPath,
   PATHS_TOO_LONG,
@@ -100,6 +100,8 @@ export class Call implements ToolCall {
   readonly cwd: string | undefined;
   /** Whether it is a shell line that changes files. */
   readonly changesFiles: boolean = false;
+  /** What each matcher has found in it. */
+  hits: Map<CompiledMatcher, Hit[]> | undefined;
   /** The programs of its line. Undefined where there is no line, or a program cannot be read. */
   readonly #programs: string[] | undefined;
   #controller: AbortController | undefined;
@@ -212,6 +214,6 @@ function lineOfWords(words: string[]): string {
 }
 
 function grammarOf(tool: string, harness: string, cwd = ''): Setting['grammar'] {
-  if (/^powershell$/i.test(tool)) return 'powershell';
+  if (tool.toLowerCase() === 'powershell') return 'powershell';
   return isWindowsPath(cwd) && !dialectNamed(harness)?.bashOnWindows ? 'powershell' : 'bash';
 }

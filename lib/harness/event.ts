@@ -1,4 +1,3 @@
-import * as z from 'zod';
 import { Refusal } from '../refusal.js';
 import { idOf } from '../registry/identity.js';
 import {
@@ -10,6 +9,7 @@ import {
   type Payload,
   type Phase,
   TOOL_KINDS,
+  type ToolKind,
 } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { MAX_PATH_LENGTH } from './paths.js';
@@ -42,27 +42,6 @@ export type HookEvent =
   | (Sender & { phase: 'start' | 'end' | 'other' })
   | (ToolEvent & { phase: 'pre' })
   | (ToolEvent & { phase: 'post'; outcome: Outcome });
-
-const id = z.union([z.string(), z.number()], 'expected text').nullish();
-const senderSchema = z.object({
-  session: id,
-  agent: id,
-  parent: id,
-  harness: z.string().nullish(),
-  cwd: z.string().max(MAX_PATH_LENGTH).nullish(),
-});
-const toolSchema = z.object({
-  tool: z.string().trim().min(1).max(MAX_NAME_LENGTH),
-  // A free-form tool's input is text.
-  input: z
-    .custom<string | Payload>(
-      (value) => typeof value === 'string' || isObject(value),
-      'expected an object',
-    )
-    .nullish(),
-  callId: id,
-  kind: z.string().trim().toLowerCase().pipe(z.enum(TOOL_KINDS)).nullish(),
-});
 
 /**
  * The route that a payload belongs on. Some harnesses load the settings of another, and people
@@ -114,34 +93,20 @@ export function readEvent(
   if (!phase) return malformed(`The event has no "${fields.event}".`);
   if (!isObject(payload)) return malformed('The event is malformed (expected object).');
 
-  const from = parse(senderSchema, fields, {
-    session: payload[fields.session],
-    agent: payload[fields.agent],
-    parent: fields.parent && payload[fields.parent],
-    harness: fields.harness && payload[fields.harness],
-    cwd: payload[fields.cwd],
-  });
-  if (from instanceof Refusal) return from;
-  const harness = dialect.name ?? idOf(from.harness?.trim().toLowerCase());
-  const [session, agent, cwd] = [idOf(from.session), idOf(from.agent), from.cwd || undefined];
-  const parent = idOf(from.parent);
+  const read = new FieldReader(payload, fields);
+  const [session, agent, parent] = [read.id('session'), read.id('agent'), read.id('parent')];
+  const harness = dialect.name ?? idOf(read.text('harness')?.trim().toLowerCase());
+  const cwd = read.text('cwd', MAX_PATH_LENGTH) || undefined;
   if (phase !== 'pre' && phase !== 'post')
-    return { phase, dialect, harness, session, agent, parent, cwd };
+    return read.fault ?? { phase, dialect, harness, session, agent, parent, cwd };
 
-  const call = parse(toolSchema, fields, {
-    tool: payload[fields.tool],
-    input: payload[fields.input],
-    callId: payload[fields.callId],
-    kind: fields.kind && payload[fields.kind],
-  });
-  if (call instanceof Refusal) return call;
-  const named = dialect.toolOf?.(call.tool, payload) ?? toolNamed(call.tool);
+  const [name, input, callId, kind] = [read.tool(), read.input(), read.id('callId'), read.kind()];
+  if (read.fault) return read.fault;
+  const named = dialect.toolOf?.(name, payload) ?? toolNamed(name);
   if (named.name.length + (named.server?.length ?? 0) > 2 * MAX_NAME_LENGTH) {
     return malformed("The tool's name is too long.");
   }
-  const input = typeof call.input === 'string' ? { command: call.input } : (call.input ?? {});
-  const tool = judgeTool(named, input, kinds, call.kind ?? undefined);
-  const callId = idOf(call.callId);
+  const tool = judgeTool(named, input, kinds, kind);
   const event: HookEvent = {
     phase: 'pre',
     dialect,
@@ -159,12 +124,60 @@ export function readEvent(
   return outcome instanceof Refusal ? outcome : { ...event, phase, outcome };
 }
 
-function parse<T>(schema: z.ZodType<T>, fields: FieldNames, values: object): T | Refusal {
-  const result = schema.safeParse(values);
-  if (result.success) return result.data;
-  const { path, message } = result.error.issues[0]!;
-  const field = fields[path[0] as keyof FieldNames];
-  return malformed(`The event's "${field}" is malformed (${message}).`);
+/** Reads a payload's fields by a dialect's names, and notes the first that is malformed. */
+class FieldReader {
+  fault: Refusal | undefined;
+
+  constructor(
+    private readonly payload: Payload,
+    private readonly names: FieldNames,
+  ) {}
+
+  id(field: keyof FieldNames): string | undefined {
+    const value = this.#valueOf(field);
+    const fits = value === undefined || typeof value === 'string' || Number.isFinite(value);
+    return fits ? idOf(value) : this.#expect(field, 'text');
+  }
+
+  text(field: keyof FieldNames, maxLength = Infinity): string | undefined {
+    const value = this.#valueOf(field);
+    if (value === undefined) return undefined;
+    if (typeof value !== 'string') return this.#expect(field, 'text');
+    return value.length <= maxLength
+      ? value
+      : this.#expect(field, `at most ${maxLength} characters`);
+  }
+
+  tool(): string {
+    const name = this.text('tool')?.trim() ?? '';
+    if (name === '' || name.length > MAX_NAME_LENGTH) {
+      this.#expect('tool', `1 to ${MAX_NAME_LENGTH} characters`);
+    }
+    return name;
+  }
+
+  input(): Payload {
+    const value = this.#valueOf('input') ?? {};
+    // A free-form tool's input is text.
+    if (typeof value === 'string') return { command: value };
+    return isObject(value) ? value : (this.#expect('input', 'an object') ?? {});
+  }
+
+  kind(): ToolKind | undefined {
+    const given = this.text('kind')?.trim().toLowerCase();
+    if (given === undefined) return undefined;
+    const kind = TOOL_KINDS.find((each) => each === given);
+    return kind ?? this.#expect('kind', `one of ${TOOL_KINDS.join(', ')}`);
+  }
+
+  #valueOf(field: keyof FieldNames): unknown {
+    const name = this.names[field];
+    return name && (this.payload[name] ?? undefined);
+  }
+
+  #expect(field: keyof FieldNames, what: string): undefined {
+    this.fault ??= malformed(`The event's "${this.names[field]}" is malformed (expected ${what}).`);
+  }
 }
 
 function malformed(detail: string): Refusal {

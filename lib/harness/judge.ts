@@ -91,12 +91,15 @@ async function decide(check: Check, overBudget: string | undefined): Promise<Dec
   }
   if (objection?.action === 'deny' && !dryRun) return objection;
 
-  // A close has to spend a mark that was made while the rules ran.
-  if (waited && gated) marks = await readMarks();
+  // A close has to spend a mark that was made while the rules ran, and a gate may have shut.
+  if (waited && gated) {
+    marks = await readMarks();
+    check.session = await useStore(check, async () => (await sessions.read(caller)) ?? {});
+  }
   // What the call closes and begins is stored, and the gates are judged again in the same atomic
   // step, since another call may have closed one meanwhile.
   let denial: Objection | undefined;
-  if (check.session && ((waited && gated) || changesOf(check, check.session, marks).size > 0)) {
+  if (check.effects.length > 0 || pairsByTool(event)) {
     await useStore(check, (seen) =>
       sessions.changeGates(caller, seen, (session) => {
         denial = denialOf(check, session, marks);

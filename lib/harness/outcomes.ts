@@ -46,7 +46,7 @@ export async function applyOutcome(
     }
     return changes;
   };
-  if (changesTo(seen).size > 0) await sessions.changeGates(caller, seen, changesTo);
+  await sessions.changeGates(caller, seen, changesTo);
   return undefined;
 }
 

@@ -141,7 +141,10 @@ export class Sessions {
     return root;
   }
 
-  /** `change` sees the gates as they stand, and runs again if another request changes them first. */
+  /**
+   * `change` sees the gates as they were last seen, and runs again if another request has changed
+   * them first. Where it changes none, nothing is written.
+   */
   changeGates(id: SessionId, lastSeen: Session, change: (session: Session) => GateChanges) {
     return this.#update(id, lastSeen, (fields) => {
       const set: Record<string, string> = {};
@@ -164,13 +167,9 @@ export class Sessions {
         continue;
       }
       const { set, remove } = change(fields);
-      const add = { revision: Object.keys(set).length > 0 ? 1 : 0 };
-      const result = await this.write(id, {
-        when: { field: 'revision', is: revision },
-        set,
-        remove,
-        add,
-      });
+      if (Object.keys(set).length === 0) return fields;
+      const when = { field: 'revision', is: revision };
+      const result = await this.write(id, { when, set, remove, add: { revision: 1 } });
       if (result.written) return result.fields;
       ({ fields } = result);
     }
@@ -205,17 +204,18 @@ export class Sessions {
   async marksOf({ owner, tenant, session }: SessionId): Promise<Marks> {
     const now = this.core.now();
     const read = (key: string) => this.#records.read(owner, key, now);
-    const [owners, tenants, untenanted = {}] =
+    const [owners, tenants, untenanted] =
       tenant === undefined
         ? [await read(marksKeyOf())]
         : await Promise.all(
             [marksKeyOf(), marksKeyOf(tenant), keyOf({ owner, session })].map(read),
           );
 
+    if (!owners && !tenants && !untenanted) return NO_MARKS;
     return (gateName, field) => {
       const stored = [owners?.[gateField(gateName)], tenants?.[gateField(gateName)]];
       const marks = stored.flatMap((json) => (json ? (JSON.parse(json as string) as Mark) : []));
-      const { opened } = gateStateOf(untenanted, field);
+      const { opened } = gateStateOf(untenanted ?? {}, field);
       return opened?.id ? [...marks, { id: opened.id, at: opened.at, lasts: true }] : marks;
     };
   }

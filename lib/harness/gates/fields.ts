@@ -71,8 +71,12 @@ export function pathTest(pattern: string, role: Role): StepTest {
     if (!change || role !== 'restricts') return 'no';
     if (change.how !== 'remove' && !path.endsWith('*')) return 'no';
     // The shell expands `.env*` to `.env` too, and `db/*` to all of `db`.
-    const whole = path.replace(/\/?\*?$/, '');
+    const whole = withoutEnd(withoutEnd(path, '*'), '/');
     if (whole !== path && matches(whole, roots)) return 'yes';
     return change.how === 'remove' && holders.some((holds) => holds(whole, roots)) ? 'yes' : 'no';
   };
+}
+
+function withoutEnd(text: string, character: string): string {
+  return text.endsWith(character) ? text.slice(0, -1) : text;
 }

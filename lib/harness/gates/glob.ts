@@ -8,6 +8,8 @@ const REPEATS: Record<string, string> = { '*': '{0,}', '+': '{1,}', '?': '{0,1}'
 const COUNTS = /^\{(\d+)(,?)(\d*)\}$/;
 const UNSUPPORTED = /^(?:\(\?[^:=!]|\\[1-9bB]|\{.*\d{3})/;
 const MAX_STATES = 1000;
+/** A glob of only these has no part that is optional, but for its stars, dots and slashes. */
+const SIMPLE = /^[\w*?./-]*$/;
 
 /** Whether the rest of the text matches from any of those offsets. */
 export type Glob = (text: string, roots?: readonly number[]) => boolean;
@@ -62,7 +64,9 @@ export function compileGlob(pattern: string, options?: picomatch.PicomatchOption
     return (state.before[characterClass] = states.get(name)!);
   }
 
+  const required = requiredIn(pattern);
   return (text, roots = [0]) => {
+    if (required && !required.test(text)) return false;
     let state = end;
     let wanted: Set<number> | undefined;
     for (let at = text.length - 1; at >= 0; at--) {
@@ -72,6 +76,12 @@ export function compileGlob(pattern: string, options?: picomatch.PicomatchOption
     }
     return false;
   };
+}
+
+/** A word that every match holds. Looking for it is many times faster than the automaton. */
+function requiredIn(pattern: string): RegExp | undefined {
+  const words = SIMPLE.test(pattern) ? pattern.match(/[\w-]+/g) : null;
+  return words ? new RegExp(words.sort((a, b) => b.length - a.length)[0], 'i') : undefined;
 }
 
 /** Sorts UTF-16 code units into classes: the lists of the expression's characters that they fit. */

@@ -58,13 +58,16 @@ export class CompiledMatcher {
 
   hitsOf(call: Call): readonly Hit[] {
     if (!this.matchesCall(call)) return NO_HITS;
-    let hits: Hit[] | undefined;
+    const known = call.hits?.get(this);
+    if (known) return known;
+    const hits: Hit[] = [];
     for (let index = 0; index < call.steps.length; index++) {
       const step = call.steps[index]!;
       const fit = this.matchStep(step, call);
-      if (fit !== 'no') (hits ??= []).push({ matcher: this, step, index, fit });
+      if (fit !== 'no') hits.push({ matcher: this, step, index, fit });
     }
-    return hits ?? NO_HITS;
+    (call.hits ??= new Map()).set(this, hits);
+    return hits;
   }
 }
 
@@ -107,50 +110,69 @@ export function matchersOption(role: Role) {
 
 function matcherSchema(role: Role): z.ZodType<CompiledMatcher> {
   return z.unknown().transform((given, context) => {
-    if (typeof given === 'function') return fromPredicate(given as Predicate, role);
-    const { data, error } = fieldsSchema.safeParse(given);
-    for (const { path, message } of error?.issues ?? []) {
-      context.addIssue({ code: 'custom', path, message });
-    }
-    if (!data) return z.NEVER;
-    const { kind, tool, command, path, harness } = data;
-    if (data.outcome && role !== 'opens') context.addIssue('"outcome" belongs in "openedBy"');
-    if (command && path) context.addIssue('give "command" or "path", not both');
-    if (data.exact && !command) context.addIssue('"exact" needs a "command"');
-    // Either would match every call, and so switch the gate off.
-    if (role === 'opens' && !(kind || tool || command || path)) {
-      context.addIssue('each matcher in "openedBy" needs a "kind", "tool", "command" or "path"');
-    }
-    if (role === 'exempts' && !(kind || tool || command || path || harness)) {
-      context.addIssue('an empty matcher in "except" would leave out every call');
-    }
-    try {
-      return fromFields(data, role);
-    } catch (error) {
-      if (!(error instanceof UnsupportedGlob)) throw error;
-      context.addIssue(error.message);
-      return z.NEVER;
-    }
+    const result = compile(given, role);
+    if (result instanceof CompiledMatcher) return result;
+    for (const mistake of result) context.addIssue({ code: 'custom', ...mistake });
+    return z.NEVER;
   });
 }
 
-const inRules = matcherSchema('restricts');
-/** A rule writes its matcher anew for each call, and compiling a glob is slow. */
-const compiledInRules = new LRUCache<string, CompiledMatcher>({ max: 1000 });
-
 /** For `call.matches`. */
 export function compiled(matcher: Matcher): CompiledMatcher {
-  let hasPredicate = false;
-  const key = JSON.stringify([matcher], (_name, value: unknown) => {
-    hasPredicate ||= typeof value === 'function';
+  const result = compile(matcher, 'restricts');
+  if (result instanceof CompiledMatcher) return result;
+  throw optionError('call.matches', result[0]!.message);
+}
+
+interface Mistake {
+  path?: PropertyKey[];
+  message: string;
+}
+
+/**
+ * A rule writes its matcher anew for each call, and compiling a glob is slow. Gates often have
+ * matchers in common too, which are then tried on a call only once.
+ */
+const shared = new LRUCache<string, CompiledMatcher>({ max: 1000 });
+const PLAIN = new Set<unknown>([Object.prototype, Array.prototype]);
+
+function compile(given: unknown, role: Role): CompiledMatcher | Mistake[] {
+  if (typeof given === 'function') return fromPredicate(given as Predicate, role);
+  let plain = true;
+  const key = JSON.stringify([role, given], (_name, value: unknown) => {
+    // JSON shows neither a predicate nor an inherited field.
+    plain &&= Object(value) !== value || PLAIN.has(Object.getPrototypeOf(value));
     return value;
   });
-  const known = hasPredicate ? undefined : compiledInRules.get(key);
+  const known = plain ? shared.get(key) : undefined;
   if (known) return known;
-  const { data, error } = inRules.safeParse(matcher);
-  if (error) throw optionError('call.matches', error.issues[0]!.message);
-  if (!hasPredicate) compiledInRules.set(key, data);
-  return data;
+
+  const { data, error } = fieldsSchema.safeParse(given);
+  if (error) return error.issues.map(({ path, message }) => ({ path, message }));
+  const message = mistakeIn(data, role);
+  if (message !== undefined) return [{ message }];
+  try {
+    const matcher = fromFields(data, role);
+    if (plain) shared.set(key, matcher);
+    return matcher;
+  } catch (error) {
+    if (!(error instanceof UnsupportedGlob)) throw error;
+    return [{ message: error.message }];
+  }
+}
+
+function mistakeIn(fields: Fields, role: Role): string | undefined {
+  const { kind, tool, command, exact, path, harness, outcome } = fields;
+  if (outcome && role !== 'opens') return '"outcome" belongs in "openedBy"';
+  if (command && path) return 'give "command" or "path", not both';
+  if (exact && !command) return '"exact" needs a "command"';
+  if (kind || tool || command || path) return undefined;
+  // Either would match every call, and so switch the gate off.
+  if (role === 'opens') {
+    return 'each matcher in "openedBy" needs a "kind", "tool", "command" or "path"';
+  }
+  const exemptsAll = role === 'exempts' && !harness;
+  return exemptsAll ? 'an empty matcher in "except" would leave out every call' : undefined;
 }
 
 type Predicate = (call: ToolCall) => unknown;

@@ -22,9 +22,11 @@ const CONSTANT = new RegExp(String.raw`\b(\w{1,40}) ?= ?${TEXT}(?= ?(?:;|$))`, '
 
 /** The files that a script plainly writes. Undefined stands for one whose name it works out. */
 export function filesWrittenBy(script: string): (string | undefined)[] {
-  const targets = WRITING_CALLS.flatMap((call) =>
-    Array.from(script.matchAll(call), (match) => match[1]!.trim()),
-  );
+  const targets: string[] = [];
+  // `matchAll` would copy each expression, which takes longer than a short script's search.
+  for (const call of WRITING_CALLS) {
+    for (let match; (match = call.exec(script));) targets.push(match[1]!.trim());
+  }
   if (targets.length === 0) return [];
   const constants = new Map<string, string | undefined>();
   for (const [, name, text] of script.matchAll(CONSTANT)) {
