@@ -1,10 +1,9 @@
-import { StringDecoder } from 'node:string_decoder';
 import { getHeapStatistics } from 'node:v8';
 import zlib from 'node:zlib';
 import type { Request, Response } from 'express';
 import { Refusal } from '../refusal.js';
 import { Quota } from '../registry/quota.js';
-import { discard, Received } from './received.js';
+import { discard, hastenCollection, Received, utf8 } from './received.js';
 
 const MIB = 2 ** 20;
 /** A body that weighs less takes no room, so large ones never crowd out the ordinary. */
@@ -36,8 +35,6 @@ const INFLATERS = new Map<string, Inflate | undefined>([
   ['br', zlib.brotliDecompressSync],
   ['zstd', (zlib as { zstdDecompressSync?: Inflate }).zstdDecompressSync],
 ]);
-/** On Node 24 a TextDecoder's long strings lie outside the heap's limit, and are freed late. */
-const utf8 = (bytes: Buffer) => new StringDecoder().end(bytes).replace(/^\uFEFF/, '');
 
 const TOO_HEAVY = new Refusal('body_too_large', 'The body has too many values.');
 const NO_ROOM = new Refusal(
@@ -166,6 +163,7 @@ function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | 
     }
 
     function onData(chunk: Buffer | string): void {
+      hastenCollection(chunk);
       if (refusal) return;
       const length = received.add(typeof chunk === 'string' ? Buffer.from(chunk) : chunk);
       if (length > maxBytes) return refuse(tooLarge(maxBytes));

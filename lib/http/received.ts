@@ -1,9 +1,12 @@
 /// <reference lib="es2024.arraybuffer" />
 import { constants } from 'node:buffer';
+import { StringDecoder } from 'node:string_decoder';
 
 /** Up to these, a body is kept as the chunks that it came in. Each chunk is an object. */
 const MAX_CHUNKED_BYTES = 128 * 1024;
 const MAX_CHUNKS = 256;
+const DECODED_AT_ONCE = 256 * 1024;
+const LARGE_CHUNK_BYTES = 16 * 1024;
 
 /**
  * The bytes of a body as they arrive. Chunks that are held for long wait for a full garbage
@@ -48,4 +51,23 @@ export class Received {
 /** Frees bytes that `Received` gave, after which they must not be read. */
 export function discard({ buffer }: Buffer): void {
   if (buffer instanceof ArrayBuffer && buffer.resizable) buffer.resize(0);
+}
+
+/**
+ * A chunk lies outside the heap, but is freed only when the heap's young space is full. A crowd's
+ * large bodies hardly touch that space, and would leave over 100 MB of dead chunks. A short-lived
+ * copy on the heap makes each chunk count towards the next collection.
+ */
+export function hastenCollection(chunk: Buffer | string): void {
+  if (chunk.length >= LARGE_CHUNK_BYTES) chunk.toString('latin1');
+}
+
+/** Decodes in pieces, since Node puts a longer string outside the heap's limit, and frees it late. */
+export function utf8(bytes: Buffer): string {
+  const decoder = new StringDecoder();
+  let text = '';
+  for (let at = 0; at < bytes.length; at += DECODED_AT_ONCE) {
+    text += decoder.write(bytes.subarray(at, at + DECODED_AT_ONCE));
+  }
+  return (text + decoder.end()).replace(/^\uFEFF/, '');
 }
