@@ -35,16 +35,17 @@ async function sampleHeap(contestants, { count }) {
   }
 }
 
-async function sampleTime(contestants, { measure, rounds = ROUNDS }) {
+/** `per` is how many of what is measured, such as tokens, one step holds. */
+async function sampleTime(contestants, { measure, rounds = ROUNDS, per = 1 }) {
   for (const contestant of contestants) await contestant.work({ ms: WARM_UP_MS });
-  for (let round = 0; round < rounds; round += 1) {
+  for (let round = 0; round < Math.min(rounds, ROUNDS); round += 1) {
     for (const contestant of round % 2 ? contestants.toReversed() : contestants) {
       const before = await contestant.ask('usage');
       const { count, seconds } = await contestant.work({ ms: ROUND_MS });
       const after = await contestant.ask('usage');
       if (measure === 'rate') contestant.samples.push(count / seconds);
       else if (measure === 'wall') contestant.samples.push((seconds * 1000) / count);
-      else contestant.samples.push((after[measure] - before[measure]) / count);
+      else contestant.samples.push((after[measure] - before[measure]) / count / per);
       contestant.stalls.push(after.stallMs);
     }
   }
