@@ -45,6 +45,12 @@ test.each([
   expect(await response.json()).toEqual(expected);
 });
 
+test('keeps every character of a long text whole, after a byte order mark', async () => {
+  const text = '€😀'.repeat(300_000);
+  const response = await fetch(await echo(4 * MIB), { method: 'POST', body: `\uFEFF"${text}"` });
+  expect((await response.json()) === text).toBe(true);
+});
+
 test.each(['x', '\\'])(
   'weighs what follows a text full of quotes that ends in %s',
   async (last) => {

@@ -38,7 +38,8 @@ export class TurnResponse {
 
   watch(): void {
     const { turn, recorder } = this;
-    recorder.beforeEnd = () => this.#onEnd();
+    // Bound, for the reason that `Recorder` gives: a literal would outlive a minor collection.
+    recorder.beforeEnd = this.#onEnd.bind(this);
     recorder.claim.whenUnread(turn.settings.abandonAfterMs, () => turn.stop('abandoned'));
     // This comes before the handler's listeners, which might end the response as if it were whole.
     if (turn.stopped) void this.#onStop(turn.stopped);

@@ -52,6 +52,15 @@ class BudgetEntry extends Entry {
   }
 }
 
+/** A class, since a getter in an object literal makes a slow object that V8 keeps for long. */
+class Breakable {
+  constructor(private readonly log: StoredLog | undefined) {}
+
+  get broken(): boolean {
+    return this.log?.state === 'broken';
+  }
+}
+
 export class MemoryLogs implements Logs {
   readonly #logs = new Map<string, StoredLog>();
   readonly #watchers = new Map<string, Set<() => void>>();
@@ -122,15 +131,12 @@ export class MemoryLogs implements Logs {
   #writerOf(findOrCreate: () => StoredLog, { kind }: LogTerms): LogWriter {
     const own = kind === 'shared' ? undefined : findOrCreate();
     const current = () => own ?? findOrCreate();
-    return {
-      get broken() {
-        return own?.state === 'broken';
-      },
-      append: (chunk) => this.#append(current(), chunk),
+    return Object.assign(new Breakable(own), {
+      append: (chunk: string | Uint8Array) => this.#append(current(), chunk),
       flush: async () => void current(),
       end: async () => this.#finish(current(), 'ended'),
       abort: async () => this.#finish(current(), 'broken'),
-    };
+    });
   }
 
   #find(id: string, now: number): StoredLog | undefined {

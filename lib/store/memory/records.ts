@@ -74,7 +74,7 @@ export class MemoryRecords implements Records {
     const weight = this.#weigh(bytes);
     if (!this.#share.canHold(owner, weight, current, now)) return { outcome: 'full' };
 
-    const { ttlMs, pinned = false } = change;
+    const { ttlMs, pinned = false, maxPerSession } = change;
     const record = new StoredRecord(
       key,
       now + ttlMs,
@@ -86,8 +86,8 @@ export class MemoryRecords implements Records {
       tenant,
     );
     // First, so that the room which the session gives up spares another owner's record.
-    if (sessionKey !== undefined)
-      this.#trim(sessionKey, key, change.maxPerSession ?? Infinity, now);
+    if (sessionKey !== undefined && maxPerSession !== undefined)
+      this.#trim(sessionKey, key, maxPerSession, now);
     if (current) this.#share.replace(current, record, now);
     else this.#share.add(owner, record, now);
     if (sessionKey !== undefined) this.#joinSession(sessionKey, record);
@@ -182,11 +182,14 @@ function apply({ replace, remove, set, add }: Change, current: Fields | undefine
   if (!base && !add) return set ?? {};
   if (base && !remove && !set && !add) return base;
 
-  const fields: Record<string, Fields[string]> = {};
-  for (const name in base) if (!remove?.includes(name)) fields[name] = base[name]!;
-  Object.assign(fields, set);
+  const kept = remove?.length && base ? without(base, remove) : base;
+  const fields: Record<string, Fields[string]> = { ...kept, ...set };
   for (const name in add) fields[name] = Number(fields[name] ?? 0) + add[name]!;
   return fields;
+}
+
+function without(fields: Fields, names: readonly string[]): Fields {
+  return Object.fromEntries(Object.entries(fields).filter(([name]) => !names.includes(name)));
 }
 
 function bytesOf(key: string, fields: Fields): number {
