@@ -5,6 +5,7 @@ import { RedisStore } from 'rate-limit-redis';
 import { RateLimiterMemory } from 'rate-limiter-flexible';
 import { createRegistry, floodGuard } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
+import { messagesOf } from '../rig/client.mjs';
 import { startRedis } from '../rig/redis-server.mjs';
 import { timed } from '../rig/stopwatch.mjs';
 
@@ -65,6 +66,20 @@ export const cases = [
     },
   },
   {
+    title: 'floodGuard: record, settle and peek, with a limit by plan',
+    measure: 'total',
+    lanes: 32,
+    setup: { quota: true },
+    contestants: { memory: {}, Redis: { redis: true } },
+  },
+  {
+    title: 'floodGuard with repeatLimit, by size of body',
+    measure: 'inside',
+    lanes: 1,
+    setup: { limiter: 'repeats' },
+    contestants: { '2 kB': { bytes: 2e3 }, '20 kB': { bytes: 2e4 }, '200 kB': { bytes: 2e5 } },
+  },
+  {
     title: 'floodGuard on Redis',
     measure: 'rate',
     lanes: 100,
@@ -75,6 +90,7 @@ export const cases = [
 ];
 
 export async function start(setup) {
+  if (setup.quota) return { step: await quota(setup) };
   if (setup.redis) return { step: await onRedis(setup) };
   if (setup.direct) return { step: await direct(setup) };
 
@@ -83,6 +99,7 @@ export async function start(setup) {
     if (!setup.ipv6) req.user = { id: req.headers.authorization };
     next();
   });
+  if (setup.bytes) app.use(express.json({ limit: '1mb' }));
   return { app: app.post('/', timed(middleware(setup)), (_req, res) => res.json({ ok: true })) };
 }
 
@@ -91,6 +108,7 @@ function middleware({ limiter, ipv6, ceiling }) {
   if (limiter === undefined) return (_req, _res, next) => next();
   if (limiter === 'floor') return floor;
   if (limiter === 'ours') return floodGuard({ blockAfter: limit, windowMs });
+  if (limiter === 'repeats') return floodGuard({ blockAfter: limit, windowMs, repeatLimit: 3 });
 
   const keyOf = ({ user, headers }) =>
     `${user.id}:${headers['x-session-id']}:${headers['x-agent-id']}`;
@@ -122,7 +140,8 @@ function floor(req, res, next) {
   next();
 }
 
-export function drive({ ipv6, limiter }, post) {
+export function drive({ ipv6, limiter, bytes }, post) {
+  const messages = bytes && JSON.stringify(messagesOf(bytes));
   return async (serial) => {
     const headers = {
       authorization: `user-${serial % 50}`,
@@ -133,7 +152,7 @@ export function drive({ ipv6, limiter }, post) {
       const client = (serial % ipv6).toString(16).padStart(6, '0');
       headers['x-forwarded-for'] = `2001:db8:${client.slice(0, 4)}:${client.slice(4)}00::1`;
     }
-    const reply = await post('/', '', headers);
+    const reply = await post('/', bytes ? `[${serial},${messages}]` : '', headers);
     assert.match(limiter ? reply.headers.ratelimit : reply.text, limiter ? /r=\d+/ : /ok/);
   };
 }
@@ -151,6 +170,22 @@ async function direct({ limiter, keys = Infinity, filled = 0 }) {
 
   for (let serial = 0; serial < filled; serial += 1) await count(`earlier-${serial}`);
   return async (serial) => assert.ok((await count(`user-${serial % keys}`)) >= 1);
+}
+
+async function quota({ redis }) {
+  const store = redis ? redisStore({ client: await startRedis() }) : undefined;
+  const { record, peek } = floodGuard({
+    registry: createRegistry({ store }),
+    per: 'principal',
+    resets: 'month',
+    cost: 20,
+    blockAfter: async () => limit,
+  });
+  return async (serial) => {
+    const caller = { principal: `user-${serial % 1000}` };
+    await (await record(caller)).settle(15);
+    assert.ok((await peek(caller)).used >= 15);
+  };
 }
 
 async function onRedis({ limiter }) {

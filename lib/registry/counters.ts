@@ -8,6 +8,8 @@ const MAX_REMEMBERED_REFUSALS = 10_000;
 
 /** What the store last said of a counter that it refused a call for. */
 interface Spent {
+  owner: string;
+  counter: CounterName;
   count: number;
   resetAt: number;
 }
@@ -63,23 +65,25 @@ export class FallbackCounters implements Counters {
     const refused = tally.overCeiling || tally.count > charge.limit;
     if (!refused && !this.#refused?.size) return;
     this.#refused ??= new LRUCache({ max: MAX_REMEMBERED_REFUSALS });
-    const levels: Spent[] = [
+    const levels = [
       { count: tally.count - charge.cost, resetAt: tally.resetAt },
       { count: tally.ceilingCount, resetAt: tally.ceilingResetAt },
     ];
-    for (const [at, level] of levelsOf(charge).entries()) {
-      if (refused) this.#refused.set(idOf(charge, level), levels[at]);
+    for (const [at, counter] of levelsOf(charge).entries()) {
+      const id = idOf(charge, counter);
+      if (refused) this.#refused.set(id, { owner: charge.owner, counter, ...levels[at]! });
       // A charge with no limit is a look or a settlement, and says nothing of being blocked.
-      else if (charge.limit < Infinity) this.#refused.delete(idOf(charge, level));
+      else if (charge.limit < Infinity) this.#refused.delete(id);
     }
   }
 
   #forgetRefusals(owner: string | undefined, matches: (counter: CounterName) => boolean): void {
-    for (const id of Array.from(this.#refused?.keys() ?? [])) {
-      const [found, session, key] = JSON.parse(id) as [string, string | null, string];
-      const own = owner === undefined ? !isPrincipalOwner(found) : found === owner;
-      if (own && matches({ session: session ?? undefined, key })) this.#refused!.delete(id);
-    }
+    const forgotten: string[] = [];
+    this.#refused?.forEach((spent, id) => {
+      const own = owner === undefined ? !isPrincipalOwner(spent.owner) : spent.owner === owner;
+      if (own && matches(spent.counter)) forgotten.push(id);
+    });
+    for (const id of forgotten) this.#refused!.delete(id);
   }
 
   /** Brings the local counter up to what the store last said of it. */

@@ -98,17 +98,16 @@ export class MemoryCounters implements Counters {
   }
 
   async dropSession(owner: string | undefined, session: string): Promise<void> {
-    const owners =
-      owner === undefined
-        ? Array.from(this.#counters.holdings(), (each) => each.owner).filter(
-            (each) => !isPrincipalOwner(each),
-          )
-        : [owner];
-    for (const each of owners) this.#drop(each, (counter) => counter.session === session);
+    const prefix = keyOf({ session, key: '' });
+    const inSession = (key: string) => key.startsWith(prefix);
+    if (owner !== undefined) return this.#drop(owner, inSession);
+    for (const holding of this.#counters.holdings()) {
+      if (!isPrincipalOwner(holding.owner)) dropFrom(this.#counters, holding, inSession);
+    }
   }
 
   async drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
-    this.#drop(owner, matches);
+    this.#drop(owner, (key) => matches(nameOf(key)));
   }
 
   async usage(now: number): Promise<Usage> {
@@ -132,13 +131,17 @@ export class MemoryCounters implements Counters {
     return counter;
   }
 
-  #drop(owner: string, matches: (counter: CounterName) => boolean): void {
-    for (const share of this.#shares) {
-      for (const counter of share.holdingOf(owner) ?? []) {
-        if (matches(nameOf(counter.key))) share.remove(counter);
-      }
-    }
+  #drop(owner: string, matches: (key: string) => boolean): void {
+    for (const share of this.#shares) dropFrom(share, share.holdingOf(owner) ?? [], matches);
   }
+}
+
+function dropFrom(
+  share: Share<Counter>,
+  counters: Iterable<Counter>,
+  matches: (key: string) => boolean,
+): void {
+  for (const counter of counters) if (matches(counter.key)) share.remove(counter);
 }
 
 function keyOf({ session, key }: CounterName): string {
