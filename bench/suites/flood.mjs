@@ -150,6 +150,7 @@ export function drive({ ipv6, limiter, bytes }, post) {
     };
     if (ipv6) {
       const client = (serial % ipv6).toString(16).padStart(6, '0');
+      delete headers.authorization;
       headers['x-forwarded-for'] = `2001:db8:${client.slice(0, 4)}:${client.slice(4)}00::1`;
     }
     const reply = await post('/', bytes ? `[${serial},${messages}]` : '', headers);

@@ -7,38 +7,44 @@ export const UNKNOWN_ADDRESS = 'unknown';
 /** Some proxies append the client's port: `1.2.3.4:5678`, or `[::1]:5678`. */
 const WITH_PORT = /^(?:([\d.]+):\d+|\[(.+)\](?::\d+)?)$/;
 const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
-/** The first 96 bits of an IPv4-mapped (RFC 4291 §2.5.5.2) or IPv4-translated (RFC 2765) address. */
-const HOLDS_IPV4 = new Set(['0,0,0,0,0,65535', '0,0,0,0,65535,0']);
 const MAX_IP_LENGTH = 80;
+
+type Groups = [number, number, number, number, number, number, number, number];
+const ZEROS: Groups = [0, 0, 0, 0, 0, 0, 0, 0];
 
 const clientOf = memoized((ip) => {
   const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
   const bare = ipv4 ?? ipv6 ?? ip;
   // Express passes on whatever text a trusted proxy forwarded.
   const version = ip.length > MAX_IP_LENGTH ? 0 : isIP(bare);
-  return version === 6 ? clientOfIpv6(bare.split('%', 1)[0]!) : version ? bare : UNKNOWN_ADDRESS;
+  return version === 6 ? clientOfIpv6(bare.replace(/%.*/, '')) : version ? bare : UNKNOWN_ADDRESS;
 });
 
 /** These are the names that express-rate-limit gives. */
 function clientOfIpv6(ip: string): string {
-  const [head = [], tail = []] = ip.split('::').map(groupsIn);
-  const groups = head.concat(Array(8 - head.length - tail.length).fill(0), tail);
-  const start = groups.slice(0, 6).join();
-  // `::1.2.3.4` and `::1` lie in one range, and only their notation tells them apart.
-  if (HOLDS_IPV4.has(start) || (start === '0,0,0,0,0,0' && ip.includes('.'))) {
-    return [groups[6]! >> 8, groups[6]! & 255, groups[7]! >> 8, groups[7]! & 255].join('.');
-  }
-  const prefix = [groups[0]!, groups[1]!, groups[2]!, groups[3]! & 0xff00];
+  const [a, b, c, d, e, f, g, h] = groupsOf(ip);
+  // IPv4-mapped (RFC 4291 §2.5.5.2), -translated (RFC 2765), or -compatible, which `::1` is not.
+  const marked = e === 0 ? f === 0xffff || (f === 0 && ip.includes('.')) : e === 0xffff && f === 0;
+  if (marked && a + b + c + d === 0) return [g >> 8, g & 255, h >> 8, h & 255].join('.');
+  const prefix = [a, b, c, d & 0xff00];
   while (prefix.at(-1) === 0) prefix.pop();
   return `${prefix.map((group) => group.toString(16)).join(':')}::/56`;
 }
 
-/** The 16-bit groups on one side of a `::`, of which the last two may be written as IPv4. */
-function groupsIn(text: string): number[] {
-  const parts = text === '' ? [] : text.split(':');
-  const ipv4 = text.includes('.') ? parts.pop()!.split('.').map(Number) : undefined;
-  const groups = parts.map((part) => Number.parseInt(part, 16));
-  return ipv4 ? [...groups, ipv4[0]! * 256 + ipv4[1]!, ipv4[2]! * 256 + ipv4[3]!] : groups;
+/** The eight groups of a valid address. A `::` stands for zeros, and the last two may be IPv4. */
+function groupsOf(ip: string): Groups {
+  const groups: number[] = [];
+  let gap = 0;
+  for (const part of ip.split(':')) {
+    if (part === '') gap = groups.length;
+    else if (!part.includes('.')) groups.push(Number.parseInt(part, 16));
+    else {
+      const value = part.split('.').reduce((sum, byte) => sum * 256 + Number(byte), 0);
+      groups.push(value >>> 16, value & 0xffff);
+    }
+  }
+  groups.splice(gap, 0, ...ZEROS.slice(groups.length));
+  return groups as Groups;
 }
 
 /** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
