@@ -204,6 +204,21 @@ describe('on a shared store', () => {
     }
   });
 
+  test('hundreds of leases are all renewed, though not in one turn of the event loop', async () => {
+    const { one, two, clock, tend } = await instances(makeStores(), { waitMs: 1 });
+    const runOn = ({ guard }, key, work) => guard.run({ principal: 'ann' }, `k${key}`, null, work);
+    let running = 0;
+    const hang = () => new Promise(() => (running += 1));
+    for (let key = 0; key < 600; key += 1) void runOn(one, key, hang);
+    await eventually(() => running === 600);
+    for (let count = 0; count < 3; count += 1) {
+      clock.advance(LEASE_MS - 1);
+      tend(0);
+      for (let turn = 0; turn < 4; turn += 1) await new Promise(setImmediate);
+      expect((await runOn(two, 599, () => {})).code).toBe('idempotency_in_progress');
+    }
+  });
+
   test('a holder that stops renewing loses the key, and cannot overwrite its successor', async () => {
     const stores = makeStores();
     const { one, two, clock } = await instances(stores);

@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { inSlices } from '../in-slices.js';
 import type { Core, Dropped, Part } from '../registry/core.js';
 import { Quota } from '../registry/quota.js';
 import { isPrincipalOwner, reaches } from '../store/owner.js';
@@ -150,10 +151,11 @@ export class Upkeep implements Part {
     }
     this.pulse.round += 1;
     this.pulse.beat();
-    for (const claim of this.#unsettled.keys()) {
+    void inSlices(this.#unsettled.keys(), (claim) => {
+      if (claim.settled) return;
       claim.expireIfDue();
       if (this.core.store.shared) void claim.renew();
-    }
+    });
   }
 
   #undo(lease: Lease): void {

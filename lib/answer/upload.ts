@@ -47,7 +47,7 @@ export class Upload {
     // A `data` listener would set the body flowing, past a handler that has yet to read it.
     const emit = req.emit.bind(req);
     return new Promise((resolve) => {
-      req.emit = (event: string, ...args: unknown[]) => {
+      const hashingEmit = (event: string, ...args: unknown[]) => {
         if (event === 'data' && this.digest === undefined) {
           const chunk = args[0] as Buffer | string;
           hash.update(
@@ -59,6 +59,7 @@ export class Upload {
         if (event === 'end' || event === 'close') resolve();
         return emit(event, ...args);
       };
+      req.emit = hashingEmit;
     });
   }
 }

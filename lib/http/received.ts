@@ -62,9 +62,10 @@ export function hastenCollection(chunk: Buffer | string): void {
   if (chunk.length >= LARGE_CHUNK_BYTES) chunk.toString('latin1');
 }
 
+const decoder = new StringDecoder();
+
 /** Decodes in pieces, since Node puts a longer string outside the heap's limit, and frees it late. */
 export function utf8(bytes: Buffer): string {
-  const decoder = new StringDecoder();
   let text = '';
   for (let at = 0; at < bytes.length; at += DECODED_AT_ONCE) {
     text += decoder.write(bytes.subarray(at, at + DECODED_AT_ONCE));

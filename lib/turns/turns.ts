@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isDropped } from '../answer/upkeep.js';
+import { inSlices } from '../in-slices.js';
 import type { Core, Dropped, Part, Snapshot } from '../registry/core.js';
 import type { Records, Subscription } from '../store/contract.js';
 import { Headcount } from './headcount.js';
@@ -110,7 +111,7 @@ export class Turns implements Part {
 
   #renew(): void {
     this.headcount.renew();
-    for (const turn of this.#byId.values()) turn.renew();
+    void inSlices(this.#byId.values(), (turn) => turn.renew());
     if (this.#byId.size > 0 || !this.headcount.idle) return;
     clearInterval(this.#timer);
     this.#timer = undefined;

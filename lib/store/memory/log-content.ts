@@ -25,6 +25,13 @@ export class Bytes implements LogContent {
   readonly #blocks: Buffer[] = [];
 
   append(chunk: string | Uint8Array): void {
+    const at = this.last % PAGE_BYTES;
+    const end = at + Buffer.byteLength(chunk);
+    // A token is written straight into its block.
+    if (typeof chunk === 'string' && end > at && end <= PAGE_BYTES) {
+      this.last += this.#blockOf(end).write(chunk, at);
+      return;
+    }
     let rest = typeof chunk === 'string' ? Buffer.from(chunk) : chunk;
     while (rest.length > 0) {
       const used = this.last % PAGE_BYTES;
