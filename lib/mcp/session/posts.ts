@@ -146,10 +146,11 @@ export class Posts {
     context: CallContext,
   ): void {
     const extra = extraOf(visit, context);
-    if (session.streams.primed) {
-      extra.closeSSEStream = () => reply.stream()?.reader.stop();
-      extra.closeStandaloneSSEStream = () => void session.streams.getIfAny?.hangUp();
-    }
+    // V8 puts a function that is written into an assignment to a property in the old generation,
+    // where it would keep the whole request alive until a full collection.
+    const closeSSEStream = () => reply.stream()?.reader.stop();
+    const closeStandaloneSSEStream = () => void session.streams.getIfAny?.hangUp();
+    if (session.streams.primed) Object.assign(extra, { closeSSEStream, closeStandaloneSSEStream });
     const conclude = (answer: Answer) =>
       reply.answer(this.answers.passOn(session, server, request, answer));
     server.transport.call(request, extra, {

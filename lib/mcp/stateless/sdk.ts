@@ -53,11 +53,12 @@ export class SdkHandlers {
     this.#servers.set(request, server);
     try {
       return await new Promise((resolve, reject) => {
-        server.connect = async () => {
+        const connectOurs = async () => {
           await connect.call(server, transport as never);
           // This never settles, so the handler goes no further. It forgets the server as that closes.
           return new Promise(() => resolve(undefined));
         };
+        server.connect = connectOurs;
         this.#handlerOf(copy).fetch(request!, { parsedBody, authInfo }).then(resolve, reject);
       });
     } finally {
