@@ -1,6 +1,7 @@
 // The same tools behind each contestant, with their schemas built once unless `schemasEachTime`.
 // The SDK's apps follow its own documented patterns, and answer in JSON unless `sse`.
 import { randomUUID } from 'node:crypto';
+import { setTimeout as delay } from 'node:timers/promises';
 import { NodeStreamableHTTPServerTransport, toNodeHandler } from '@modelcontextprotocol/node';
 import { McpServer as McpServerV1 } from '@modelcontextprotocol/sdk/server/mcp.js';
 import { StreamableHTTPServerTransport } from '@modelcontextprotocol/sdk/server/streamableHttp.js';
@@ -13,9 +14,10 @@ import { freePort, startRedis } from '../rig/redis-server.mjs';
 
 const info = { name: 'bench', version: '1.0.0' };
 const json = express.json({ limit: '8mb' });
-const run = ({ query, padding = 0 }) => ({
+const resultOf = ({ query, padding = 0 }) => ({
   content: [{ type: 'text', text: `length ${query.length}${'r'.repeat(padding)}` }],
 });
+const run = (input) => (input.slow ? delay(60, input).then(resultOf) : resultOf(input));
 
 const toolsOf = (count) =>
   Array.from({ length: count }, (_, index) => ({
@@ -24,7 +26,7 @@ const toolsOf = (count) =>
     inputSchema: z.object({
       query: z.string().describe('What to look for'),
       padding: z.number().int().min(1).max(1e7).optional(),
-      order: z.enum(['newest', 'best']).optional(),
+      slow: z.enum(['yes']).optional(),
     }),
   }));
 
@@ -42,7 +44,7 @@ function factoryOf({ v1, tools = 16, schemasEachTime }) {
 export const servers = {
   bare: () => ({
     app: express().post('/mcp', json, ({ body: { id, params } }, res) => {
-      res.json({ jsonrpc: '2.0', id, result: run(params.arguments) });
+      res.json({ jsonrpc: '2.0', id, result: resultOf(params.arguments) });
     }),
   }),
 
@@ -55,8 +57,15 @@ export const servers = {
       // One address opens every session here.
       allocationsPerMinute: 1e9,
       maxBodyBytes: 2 ** 23,
+      maxSessions: setup.maxSessions,
     });
-    return { app: express().use('/mcp', router) };
+    const app = express()
+      .use('/mcp', router)
+      .post('/notify', async (req, res) => {
+        await router.notify.toolsChanged();
+        res.json(req.socket.localPort);
+      });
+    return { app };
   },
 
   sdk(setup) {

@@ -1,4 +1,7 @@
 import assert from 'node:assert/strict';
+import { EventEmitter, once } from 'node:events';
+import { get } from 'node:http';
+import { messagesOf } from '../rig/client.mjs';
 import { servers } from './mcp-servers.mjs';
 
 const all = {
@@ -6,6 +9,7 @@ const all = {
   sessionward: { server: 'ours' },
   'sessionward, v1 server': { server: 'ours', v1: true },
   'sessionward, reusable': { server: 'ours', reusable: true },
+  'sessionward on Redis': { server: 'ours', redis: true },
   'SDK v1': { server: 'sdk', v1: true },
   'SDK v2': { server: 'sdk' },
   // Where its transport is left at its default.
@@ -13,7 +17,7 @@ const all = {
   'SDK v2, SSE': { server: 'sdk', sse: true },
   fastmcp: { server: 'fastmcp' },
 };
-const [bare, ours, oursV1, reusable, v1, v2, v1Sse, v2Sse, fastmcp] = Object.keys(all);
+const [bare, ours, oursV1, reusable, onRedis, v1, v2, v1Sse, v2Sse, fastmcp] = Object.keys(all);
 
 /** A case among the named contestants. Each pair is reported as one's cost over the other's. */
 function compare(title, setup, pairs, more) {
@@ -82,7 +86,31 @@ export const cases = [
       ]),
     ),
   ),
-  compare('call, 100 kB', { work: 'call', bytes: 1e5 }, over(ours, v2, bare)),
+  compare(
+    'call with a chat history of 200 kB',
+    { work: 'call', history: 2e5 },
+    over(ours, v2, bare),
+  ),
+  compare(
+    'call with a result of 7 MiB',
+    { work: 'call', input: { padding: 7 * 2 ** 20 } },
+    over(ours, v2, bare),
+    { lanes: 1 },
+  ),
+  // Such a call is a stream here, and can be resumed. The SDK's cannot without an event store.
+  compare(
+    'call that takes 60 ms',
+    { work: 'call', input: { slow: 'yes' } },
+    over(ours, v2, v2Sse, onRedis),
+    { lanes: 100 },
+  ),
+  {
+    title: 'MCP notify, to 5,000 open GET streams',
+    measure: 'cpu',
+    lanes: 1,
+    setup: { work: 'notify', sessions: 5000, maxSessions: 400, reusable: true },
+    contestants: { [ours]: all[ours], [onRedis]: all[onRedis] },
+  },
   compare('call, 5 MB', { work: 'call', bytes: 5e6 }, over(ours, v2, bare), { lanes: 1 }),
   {
     title: 'MCP call, by state',
@@ -106,7 +134,8 @@ export async function drive(setup, post) {
   const { work, server, stateless, tools = 16, bytes = 20, sessions = 1, idle = 0 } = setup;
   const accept = 'application/json, text/event-stream';
   const clientInfo = { name: 'bench', version: '1.0.0' };
-  const query = 'q'.repeat(bytes);
+  const history = setup.history && messagesOf(setup.history);
+  const input = { query: 'q'.repeat(bytes), history, ...setup.input };
 
   const _meta = {
     'io.modelcontextprotocol/protocolVersion': '2026-07-28',
@@ -132,7 +161,7 @@ export async function drive(setup, post) {
     return headers;
   }
   async function call(headers, id) {
-    const params = { name: 'search_0', arguments: { query }, ...(stateless && { _meta }) };
+    const params = { name: 'search_0', arguments: input, ...(stateless && { _meta }) };
     const { text } = await send(headers, { id, method: 'tools/call', params });
     assert.ok(text.includes(`length ${bytes}`), text);
   }
@@ -154,5 +183,24 @@ export async function drive(setup, post) {
   for (let count = 0; count < idle; count += 1) await open();
   const opened = [];
   while (opened.length < sessions) opened.push(await open());
+  if (work === 'notify') return listenTo(opened, () => post('/notify', {}));
   return (serial) => ({ call, list })[work](opened[serial % sessions], serial + 1);
+}
+
+/** Opens each session's GET stream. The step has the app notify them, and waits until all have heard. */
+async function listenTo(sessions, notify) {
+  const port = Number((await notify()).text);
+  const streams = new EventEmitter();
+  let heard = 0;
+  for (const headers of sessions) {
+    const request = get({ host: '127.0.0.1', port, path: '/mcp', headers, agent: false });
+    const [response] = await once(request, 'response');
+    assert.equal(response.statusCode, 200);
+    // It is reset when its contestant exits.
+    request.on('error', () => {});
+    response.on('data', (chunk) => {
+      if (chunk.includes('list_changed') && ++heard % sessions.length === 0) streams.emit('heard');
+    });
+  }
+  return () => Promise.all([once(streams, 'heard'), notify()]);
 }
