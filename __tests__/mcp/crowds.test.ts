@@ -2,16 +2,7 @@ import { expect, test } from '@jest/globals';
 import { floodGuard } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { bearer, login, setUp, verifyToken } from './support/router.js';
-import {
-  answerOf,
-  eventsOf,
-  initialize,
-  open,
-  refusalOf,
-  rpc,
-  stateless,
-  toolCall,
-} from './support/wire.js';
+import { answerOf, eventsOf, initialize, open, rpc, stateless, toolCall } from './support/wire.js';
 
 const ann = login('ann');
 
@@ -50,6 +41,17 @@ test.each([
   for (let count = 0; count < 42; count += 1) await listen(url);
   await router.notify.toolsChanged();
   expect((await own.next()).method).toBe('notifications/tools/list_changed');
+});
+
+test('notify and a shutdown reach more streams than are served in one turn', async () => {
+  const { url, router, registry } = await setUp({ reusable: true });
+  const streams = [];
+  for (let count = 0; count < 210; count += 1) streams.push(await (await open(url)).listen());
+  await router.notify.toolsChanged();
+  await registry.close();
+  for (const stream of streams) {
+    expect(await stream.rest()).toMatchObject([{ method: 'notifications/tools/list_changed' }]);
+  }
 });
 
 test('an address that keeps every session busy gives one up to a principal', async () => {

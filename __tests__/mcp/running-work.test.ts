@@ -70,16 +70,32 @@ test('a dense body counts for what it takes on the heap, and not for its bytes',
   await finishAll(running);
 });
 
-test('both eras and all callers share one bound, of which principals cannot take all', async () => {
+test('both eras and all callers share one bound, and the heavy leave room for the light', async () => {
   const { url, fill } = await setUpFilling();
-  const hold = toolCall('hold', 'x'.repeat(1e6));
-  const ofUsers = await fill(async (index) => {
+  const hold = toolCall('hold', 'x'.repeat(5e5));
+  const held = [];
+  for (const index of [0, 1, 2, 3, 4, 5, 6]) {
     const headers = login(`user-${index}`);
-    return index % 2 ? stateless(url, hold, { headers }) : (await open(url, headers)).send(hold);
-  });
-  const ofAddress = await fill(() => stateless(url, hold));
-  expect([ofUsers.length, ofAddress.length]).toEqual([16, 4]);
-  await finishAll([...ofUsers, ...ofAddress]);
+    const session = await open(url, headers);
+    held.push(
+      await fill(() => (index % 2 ? stateless(url, hold, { headers }) : session.send(hold))),
+    );
+  }
+  expect(held.map(({ length }) => length)).toEqual([16, 12, 6, 3, 2, 1, 0]);
+  expect((await stateless(url, toolCall('echo'), { headers: login('light') })).status).toBe(200);
+  await finishAll(held.flat());
+});
+
+test('any number of addresses leave room for a principal', async () => {
+  const mount = (app, router) => app.set('trust proxy', true).use('/mcp', router);
+  const { url, fill } = await setUpFilling({ mount });
+  const text = 'x'.repeat(1e6);
+  const running = await fill((index) =>
+    stateless(url, toolCall('hold', text), { headers: { 'X-Forwarded-For': `192.0.2.${index}` } }),
+  );
+  expect(running).toHaveLength(16);
+  expect(await (await open(url, login('ann'))).call('echo', text)).toBe(text);
+  await finishAll(running);
 });
 
 test('the calls of many sessions are bounded together, and a cancel still gets through', async () => {

@@ -61,7 +61,7 @@ export class Endpoint implements Part {
     this.verifiesTokens = checkBearer !== undefined;
     this.#readBody = jsonBodyReader(maxBodyBytes);
     this.#running = new RunningWork(settings);
-    this.#name = new RouterName(core, name, (news) => this.#hear(news));
+    this.#name = new RouterName(core, name, (news) => void this.#hear(news));
     this.#builds = new Builds(server, core.warnings);
     if (reusable) this.#reuse = new Reuse(settings, () => void this.#name.tell({ kind: 'stale' }));
     this.#table = new SessionTable(settings, this.#builds, this.#reuse);
@@ -114,8 +114,7 @@ export class Endpoint implements Part {
   }
 
   async announce(news: RouterNews): Promise<void> {
-    this.#hear(news);
-    await this.#name.tell(news);
+    await Promise.all([this.#hear(news), this.#name.tell(news)]);
   }
 
   /** The timer sweeps by itself. Doing it by the clock too keeps an injected clock exact. */
@@ -211,11 +210,11 @@ export class Endpoint implements Part {
     this.#reuse?.pool.discardUpTo(this.#sweptAt - idleTtlMs, 'idle');
   }
 
-  #hear(news: RouterNews): void {
+  async #hear(news: RouterNews): Promise<void> {
     if (news.kind === 'stale') return this.#reuse?.forget('replaced');
     if (news.kind !== 'resource') this.#reuse?.announce();
-    this.#table.announce(news);
     this.#stateless.sdk.announce(news);
+    await this.#table.announce(news);
   }
 }
 

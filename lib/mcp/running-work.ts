@@ -1,7 +1,7 @@
 import type { JsonBody } from '../http/json-body.js';
 import type { Refusal } from '../refusal.js';
 import { budgetOwnerOf } from '../registry/caller.js';
-import { Quota } from '../registry/quota.js';
+import { isPrincipalOwner } from '../store/owner.js';
 import { DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_SESSIONS, type McpSettings } from './options.js';
 import { jsonOf } from './protocol.js';
 import { unavailable } from './refusals.js';
@@ -11,8 +11,8 @@ const KIB = 2 ** 10;
 const MIB = 2 ** 20;
 /** What a slow call takes on the heap beside its request, as measured with 16 tools. */
 const BYTES_PER_CALL = { session: 20 * KIB, stateless: 48 * KIB };
-/** Neither all principals nor all addresses can take the whole, so neither locks the other out. */
-const DEFAULT_LIMITS = { owner: 16 * MIB, kind: 32 * MIB, all: 40 * MIB };
+/** Addresses cost nothing to invent, so together they cannot take what principals need. */
+const DEFAULT_LIMITS = { owner: 16 * MIB, addresses: 32 * MIB, all: 40 * MIB };
 
 /** The reader does not weigh a body up to this size, so it counts as the densest JSON. */
 const SHORT_BODY_BYTES = 2 * KIB;
@@ -23,11 +23,14 @@ const TOO_MUCH_RUNNING = unavailable(
   'Too many requests, or too many large ones, are running. The server can raise maxSessions.',
 );
 
-/** Bounds the heap that the running requests of both eras hold between them. */
+/**
+ * Bounds the heap that the running requests of both eras hold between them. Nobody may hold more
+ * than is still free, so the heavy are refused while there is yet room for the light.
+ */
 export class RunningWork {
-  readonly #quota: Quota;
+  readonly #held = new Map<string, number>();
   readonly #maxBytesEach: number;
-  #freeBytes: number;
+  readonly #free: { addresses: number; all: number };
 
   constructor({ maxSessions, maxBodyBytes }: McpSettings) {
     const scale = Math.max(
@@ -35,10 +38,9 @@ export class RunningWork {
       maxSessions / DEFAULT_MAX_SESSIONS,
       maxBodyBytes / DEFAULT_MAX_BODY_BYTES,
     );
-    const { owner, kind, all } = DEFAULT_LIMITS;
+    const { owner, addresses, all } = DEFAULT_LIMITS;
     this.#maxBytesEach = Math.floor(scale * owner);
-    this.#quota = new Quota({ each: this.#maxBytesEach, total: scale * kind });
-    this.#freeBytes = scale * all;
+    this.#free = { addresses: scale * addresses, all: scale * all };
   }
 
   /** Takes room for the calls of one POST, and returns the function that gives it back. */
@@ -51,13 +53,20 @@ export class RunningWork {
     const weight = calls * BYTES_PER_CALL[era] + headerBytesOf(req) + weightOf(req, body);
     // The heaviest body that may be read can run, but only with nothing else of its owner's.
     const bytes = Math.min(weight, this.#maxBytesEach);
-    const giveBack = bytes <= this.#freeBytes && this.#quota.take(budgetOwnerOf(caller), bytes);
-    if (!giveBack) return TOO_MUCH_RUNNING;
-    this.#freeBytes -= bytes;
-    return () => {
-      this.#freeBytes += bytes;
-      giveBack();
-    };
+    const owner = budgetOwnerOf(caller);
+    const { all, addresses } = this.#free;
+    const room = Math.min(this.#maxBytesEach, all, isPrincipalOwner(owner) ? all : addresses);
+    if ((this.#held.get(owner) ?? 0) + bytes > room) return TOO_MUCH_RUNNING;
+    this.#add(owner, bytes);
+    return () => this.#add(owner, -bytes);
+  }
+
+  #add(owner: string, bytes: number): void {
+    const held = (this.#held.get(owner) ?? 0) + bytes;
+    if (held > 0) this.#held.set(owner, held);
+    else this.#held.delete(owner);
+    this.#free.all -= bytes;
+    if (!isPrincipalOwner(owner)) this.#free.addresses -= bytes;
   }
 }
 

@@ -1,4 +1,4 @@
-import { randomBytes } from 'node:crypto';
+import { randomUUID } from 'node:crypto';
 import type { LogPage } from '../../store/contract.js';
 import { eventOf, idLine } from '../../stream/sse.js';
 import { failure, isId, MAX_BATCH, type RequestId, responseJson, RpcCode } from '../protocol.js';
@@ -32,7 +32,7 @@ export class CallEventIds {
     ids: RequestId[],
     /** The client understands an event with an id and no data. */
     readonly primed: boolean,
-    readonly logName = `call.${randomBytes(9).toString('base64url')}`,
+    readonly logName = `call.${randomUUID().slice(-12)}`,
   ) {
     this.#unanswered = ids.map((id) => {
       const event = eventOf('message', `{"jsonrpc":"2.0","id":${JSON.stringify(id)},`);

@@ -42,6 +42,8 @@ export class CallStream implements ReplyStream {
     private readonly ids: CallEventIds,
   ) {
     this.#writer = log.open(terms);
+    // The head and the first event go out in one write.
+    res.cork();
     openEventStream(res);
     const encode = (page: LogPage) => this.#encode(page);
     const view = skippingGaps(log, this.#prime());
@@ -75,6 +77,7 @@ export class CallStream implements ReplyStream {
   async #prime(): Promise<void> {
     await this.#writer.flush().catch(() => {});
     this.res.write(openingOf(this.ids, 0));
+    this.res.uncork();
   }
 
   #encode({ chunks, next }: LogPage): Buffer {

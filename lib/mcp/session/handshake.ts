@@ -1,9 +1,10 @@
-import * as z from 'zod';
+import { LRUCache } from 'lru-cache';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
 import type { Fields } from '../../store/contract.js';
 import {
   invalidMessage,
+  isObject,
   jsonOf,
   type Params,
   responseJson,
@@ -20,16 +21,13 @@ import type { SessionTable } from './table.js';
 /** The harnesses send about 400. */
 const MAX_HELLO_BYTES = 4096;
 
+/** Most records repeat a few handshakes, versions and paths, and can share one copy of each. */
+const copies = new LRUCache<string, string>({ max: 128 });
+
 const HELLO_TOO_LARGE = new Refusal(
   'handshake_too_large',
   `The capabilities and client name in initialize are larger than ${MAX_HELLO_BYTES} bytes.`,
 );
-
-const helloSchema = z.object({
-  protocolVersion: z.string(),
-  capabilities: z.looseObject({}),
-  clientInfo: z.looseObject({ name: z.string(), version: z.string() }),
-});
 
 /** Opens a new session, whatever stale id the request carries. `begin` adds to its record. */
 export async function initialize(
@@ -45,9 +43,9 @@ export async function initialize(
 
   const { mount, caller, res } = visit;
   const record = table.records.draft(visit, {
-    mount,
+    mount: sharedCopy(mount),
     scope: tenantScopeOf(caller),
-    hello,
+    hello: sharedCopy(hello),
     ...(caller.session !== undefined && { session: caller.session }),
     ...(caller.tenant !== undefined && { tenant: caller.tenant }),
     ...begin(),
@@ -85,7 +83,7 @@ async function answerFromCache(
   const { record } = session;
   const { fields } = record;
   const { protocolVersion: version } = JSON.parse(result) as { protocolVersion: string };
-  record.fields = { ...fields, version, unbuilt: 1 };
+  record.fields = { ...fields, version: sharedCopy(version), unbuilt: 1 };
   const stored = await record.create(visit.tag);
   if (stored === 'stored') return resultJson(request.id, result);
   record.fields = fields;
@@ -111,22 +109,29 @@ async function answerFromServer(
     return responseJson(request.id, answer);
   }
 
-  record.fields = { ...record.fields, version: String(answer.result.protocolVersion) };
+  record.fields = { ...record.fields, version: sharedCopy(String(answer.result.protocolVersion)) };
   // With no record, the other instances would answer 404 and strand the client.
   if ((await record.create(visit.tag)) === 'unavailable') return storeUnavailable();
   return answers.passOn(session, server, request, answer);
 }
 
+function sharedCopy(text: string): string {
+  const copy = copies.get(text) ?? text;
+  copies.set(text, copy);
+  return copy;
+}
+
 /** The part of `initialize` that the record keeps. */
 function helloOf(params: Params | undefined): string | Refusal {
-  const parsed = helloSchema.safeParse(params);
-  if (!parsed.success) {
+  const { protocolVersion, capabilities, clientInfo: whole } = params ?? {};
+  const { name, version } = isObject(whole) ? whole : {};
+  const texts = [protocolVersion, name, version];
+  if (!isObject(capabilities) || texts.some((text) => typeof text !== 'string')) {
     return invalidMessage('initialize needs a protocolVersion, capabilities and a clientInfo');
   }
-  const { name, version } = parsed.data.clientInfo;
   // A client's icons may be inlined, and a server can do without them.
-  for (const hello of [parsed.data, { ...parsed.data, clientInfo: { name, version } }]) {
-    const json = jsonOf(hello);
+  for (const clientInfo of [whole, { name, version }]) {
+    const json = jsonOf({ protocolVersion, capabilities, clientInfo });
     if (json !== undefined && Buffer.byteLength(json) <= MAX_HELLO_BYTES) return json;
   }
   return HELLO_TOO_LARGE;

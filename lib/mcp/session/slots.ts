@@ -23,9 +23,13 @@ const MODEST_SESSIONS = 8;
 
 type Limit = keyof typeof LIMIT_CODES;
 
-interface Seat<Item> extends Pick<Caller, 'principal' | 'address'> {
+/** Seats are counted by principal. Provisional sessions count together, under null. */
+type Share = string | undefined | null;
+
+interface Seat<Item> extends Pick<Caller, 'address'> {
   item: Item;
   kind: Visit['access']['kind'];
+  share: Share;
 }
 
 /** The session that has given way, and the code of the limit that was reached. */
@@ -34,8 +38,7 @@ type Eviction<Item> = { victim: Item; code: (typeof LIMIT_CODES)[Limit] };
 /** The policy of who may hold a server, and who gives way. It closes nothing itself. */
 export class Slots<Item extends Occupant> {
   readonly #seats = new Map<Item, Seat<Item>>();
-  /** How many seats each principal has. Provisional sessions count together, under null. */
-  readonly #counts = new Map<string | null | undefined, number>();
+  readonly #shares = new Map<Share, Set<Seat<Item>>>();
 
   constructor(private readonly settings: McpSettings) {}
 
@@ -45,11 +48,13 @@ export class Slots<Item extends Occupant> {
 
   /** Seats the item, in another's place if need be. A refused item keeps the slot that it had. */
   reserve(item: Item, { caller, access }: Visit): Eviction<Item> | Refusal | undefined {
-    const seat = { item, kind: access.kind, principal: caller.principal, address: caller.address };
+    const { principal, address } = caller;
+    const share = access.kind === 'provisional' ? null : principal;
+    const seat = { item, kind: access.kind, address, share };
     const before = this.#seats.get(item);
     this.release(item);
     const limit = this.#limitReached(seat);
-    const victim = limit && this.#victim(seat, [...this.#seats.values()], limit);
+    const victim = limit && this.#victim(seat, limit);
     if (limit && !victim) {
       if (before) this.#seat(before);
       const detail = `All ${this.settings[limit]} sessions allowed by ${limit} are in use.`;
@@ -62,56 +67,52 @@ export class Slots<Item extends Occupant> {
 
   release(item: Item): void {
     const seat = this.#seats.get(item);
-    if (seat) this.#count(seat, -1);
+    if (!seat) return;
     this.#seats.delete(item);
+    const own = this.#shares.get(seat.share)!;
+    own.delete(seat);
+    if (own.size === 0) this.#shares.delete(seat.share);
   }
 
   #seat(seat: Seat<Item>): void {
     this.#seats.set(seat.item, seat);
-    this.#count(seat, 1);
+    this.#shares.set(seat.share, (this.#shares.get(seat.share) ?? new Set<Seat<Item>>()).add(seat));
   }
 
-  #count({ kind, principal }: Seat<Item>, change: number): number {
-    const share = kind === 'provisional' ? null : principal;
-    const count = (this.#counts.get(share) ?? 0) + change;
-    if (count > 0) this.#counts.set(share, count);
-    else this.#counts.delete(share);
-    return count;
-  }
-
-  #limitReached(seat: Seat<Item>): Limit | undefined {
+  #limitReached({ share }: Seat<Item>): Limit | undefined {
     const { settings } = this;
-    const own =
-      seat.kind === 'provisional' ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
-    const bound = seat.kind === 'provisional' || seat.principal !== undefined;
-    if (bound && this.#count(seat, 0) >= settings[own]) return own;
+    const own = share === null ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
+    if (share !== undefined && (this.#shares.get(share)?.size ?? 0) >= settings[own]) return own;
     return this.size >= settings.maxSessions ? 'maxSessions' : undefined;
   }
 
-  #victim({ kind, principal }: Seat<Item>, others: Seat<Item>[], limit: Limit): Item | undefined {
+  #victim({ share }: Seat<Item>, limit: Limit): Item | undefined {
     const { core, resurrects, evictAfterIdleMs } = this.settings;
-    if (limit === 'maxSessionsPerIdentity') {
-      return idlest(others.filter((each) => each.principal === principal));
-    }
-    const rebuildable = resurrects ? others : [];
-    if (kind === 'provisional') return idlest(rebuildable.filter((each) => each.kind === kind));
-    const anonymous = idlest(rebuildable.filter((each) => each.principal === undefined));
-    if (anonymous || principal === undefined) return anonymous;
-    // A paired session would lose its token.
-    const idle = idlest(rebuildable.filter((each) => each.kind === 'direct'));
+    if (limit === 'maxSessionsPerIdentity') return idlest(this.#seatsOf(share));
+    if (share === null) return resurrects ? idlest(this.#seatsOf(null)) : undefined;
+    const unnamed = [...this.#seatsOf(undefined), ...this.#seatsOf(null)];
+    const anonymous = resurrects ? idlest(unnamed) : undefined;
+    if (anonymous || share === undefined) return anonymous;
+    if (!resurrects) return this.#fromCrowd(unnamed);
+    const idle = idlest(this.#seats.values(), isRebuildable);
     if (idle && core.now() - idle.usedAt >= evictAfterIdleMs) return idle;
-    return (
-      this.#fromCrowd(others.filter((each) => each.principal === undefined)) ??
-      this.#fromHeaviest(rebuildable.filter((each) => each.kind === 'direct'))
-    );
+    return this.#fromCrowd(unnamed) ?? this.#fromHeaviest();
   }
 
-  /** Nor must a few principals, each within its own limit, by opening sessions all the time. */
-  #fromHeaviest(seats: Seat<Item>[]): Item | undefined {
-    const resting = seats.filter(({ item }) => !item.busy);
-    const most = resting.reduce((held, seat) => Math.max(held, this.#count(seat, 0)), 0);
-    if (most <= MODEST_SESSIONS) return undefined;
-    return idlest(resting.filter((seat) => this.#count(seat, 0) === most));
+  #seatsOf(share: Share): Iterable<Seat<Item>> {
+    return this.#shares.get(share) ?? [];
+  }
+
+  /** A few principals, each within its own limit, must not lock others out by opening sessions all the time. */
+  #fromHeaviest(): Item | undefined {
+    let found: Item | undefined;
+    let most = MODEST_SESSIONS + 1;
+    for (const own of this.#shares.values()) {
+      const item = own.size >= most ? idlest(own, isRebuildable) : undefined;
+      if (!item || (found && own.size === most && found.useNumber < item.useNumber)) continue;
+      [found, most] = [item, own.size];
+    }
+    return found;
   }
 
   /** Callers with no principal must not lock users out by keeping most of the slots in use. */
@@ -125,11 +126,21 @@ export class Slots<Item extends Occupant> {
   }
 }
 
+/** A paired session would lose its token. */
+function isRebuildable({ kind }: Seat<Occupant>): boolean {
+  return kind === 'direct';
+}
+
 /** The least recently used that has nothing running. */
-function idlest<Item extends Occupant>(seats: Seat<Item>[]): Item | undefined {
+function idlest<Item extends Occupant>(
+  seats: Iterable<Seat<Item>>,
+  matches?: (seat: Seat<Item>) => boolean,
+): Item | undefined {
   let found: Item | undefined;
-  for (const { item } of seats) {
-    if ((!found || item.useNumber < found.useNumber) && !item.busy) found = item;
+  for (const seat of seats) {
+    const { item } = seat;
+    if (found && found.useNumber < item.useNumber) continue;
+    if (matches?.(seat) !== false && !item.busy) found = item;
   }
   return found;
 }

@@ -1,3 +1,4 @@
+import { setTimeout as delay, setImmediate as nextTurn } from 'node:timers/promises';
 import { Refusal } from '../../refusal.js';
 import { budgetOwnerOf, type Caller, tenantScopeOf } from '../../registry/caller.js';
 import type { Dropped } from '../../registry/core.js';
@@ -19,6 +20,9 @@ import { Slots } from './slots.js';
 
 /** What a sleeping session with an open stream takes beside its record and headers, as measured. */
 const BYTES_PER_SLEEPER = 12 * 1024;
+const SESSIONS_PER_TURN = 100;
+/** A client that reads nothing holds up the next group no longer than this. */
+const MAX_TURN_MS = 50;
 
 /** Which sessions this instance holds: how one is found, and when time or the app ends one. */
 export class SessionTable implements SessionHost {
@@ -114,17 +118,20 @@ export class SessionTable implements SessionHost {
   }
 
   /** Tells the sessions that listen here, awake or asleep. Each instance does so for its own. */
-  announce(notice: Notice): void {
+  async announce(notice: Notice): Promise<void> {
     const json =
       notice.kind === 'resource'
         ? notificationJson('notifications/resources/updated', { uri: notice.uri })
         : listChangedJson(notice.kind);
-    for (const { streams, record, access } of this.#held.values()) {
-      const wanted =
-        notice.kind !== 'resource' ||
-        (access.kind !== 'provisional' && record.fields[subscriptionField(notice.uri)]);
-      if (wanted && streams.getIfAny?.isLatest) void streams.get.send(json);
-    }
+    // This is asked again at each one's turn, by when it may have ended or changed accounts.
+    const listens = ({ ended, streams, record, access }: Session) =>
+      !ended &&
+      streams.getIfAny?.isLatest &&
+      (notice.kind !== 'resource' ||
+        (access.kind !== 'provisional' && record.fields[subscriptionField(notice.uri)]));
+    await inTurns([...this.#held.values()].filter(listens), async (session) => {
+      if (listens(session)) await session.streams.get.send(json);
+    });
   }
 
   /** Of all instances, the one that was asked tells the app of the sessions that have a record. */
@@ -155,7 +162,9 @@ export class SessionTable implements SessionHost {
   }
 
   async letGoOfReaders(): Promise<void> {
-    await Promise.all([...this.#held.values()].map(({ streams }) => streams.letGoOfReaders()));
+    const held = [...this.#held.values()];
+    const { ended } = await inTurns(held, ({ streams }) => streams.letGoOfReaders());
+    await ended;
   }
 
   async closeAll(recordsSurvive: boolean, name: RouterName): Promise<void> {
@@ -229,6 +238,22 @@ export class SessionTable implements SessionHost {
     const { core, idleTtlMs, resurrectTtlMs } = this.settings;
     return server !== undefined || core.now() - usedAt < Math.min(idleTtlMs, resurrectTtlMs);
   }
+}
+
+/**
+ * Starts a step for each item, a group at a time, and resolves once all have started.
+ * Thousands at once would hold the event loop, and make a remote store miss its time limit.
+ */
+async function inTurns<Item>(items: Item[], step: (item: Item) => Promise<void>) {
+  const steps: Promise<void>[] = [];
+  for (const item of items) {
+    if (steps.length > 0 && steps.length % SESSIONS_PER_TURN === 0) {
+      await Promise.race([Promise.all(steps.slice(-SESSIONS_PER_TURN)), delay(MAX_TURN_MS)]);
+      await nextTurn();
+    }
+    steps.push(step(item));
+  }
+  return { ended: Promise.all(steps) };
 }
 
 function reasonOf({ session }: Dropped): 'ended' | 'forgotten' {

@@ -16,12 +16,6 @@ export interface StatelessServer {
   copy: SdkCopy;
 }
 
-/** The SDK's two builds are two copies, and each can serve only the servers of its own classes. */
-const LOADERS: (() => Promise<unknown>)[] = [
-  async () => require('@modelcontextprotocol/server') as unknown,
-  () => import('@modelcontextprotocol/server'),
-];
-
 /** The v2 SDK, which is loaded only once the app has built a v2 server. */
 export class SdkHandlers {
   readonly #handlers = new Map<SdkCopy, Sdk.McpHttpHandler>();
@@ -31,7 +25,7 @@ export class SdkHandlers {
   /** Undefined if the server comes from no copy of the SDK that this package can load. */
   async copyOf(server: ConnectableServer): Promise<SdkCopy | undefined> {
     for (const copy of this.#handlers.keys()) if (owns(copy, server)) return copy;
-    for (const loader of isV2(server) ? LOADERS : []) {
+    for (const loader of isV2(server) ? loaders() : []) {
       const copy = (await loader().catch(() => undefined)) as SdkCopy | undefined;
       if (copy && owns(copy, server)) return copy;
     }
@@ -93,6 +87,18 @@ export class SdkHandlers {
     this.#handlers.set(copy, handler);
     return handler;
   }
+}
+
+/**
+ * The SDK's two builds are two copies, and each can serve only the servers of its own classes. To
+ * load the one that the app does not use takes 200 ms and 10 MB, so the likelier comes first.
+ */
+function loaders(): (() => Promise<unknown>)[] {
+  const required = async () => require('@modelcontextprotocol/server') as unknown;
+  const imported = () => import('@modelcontextprotocol/server');
+  const files = Object.keys(require.cache ?? {});
+  const isRequired = files.some((file) => /@modelcontextprotocol[\\/]server[\\/]/.test(file));
+  return isRequired ? [required, imported] : [imported, required];
 }
 
 export function isV2(server: ConnectableServer): boolean {
