@@ -82,7 +82,7 @@ export interface Usage {
 
 /**
  * Expiring records of named fields. When a share is full, its heaviest owner loses the record that
- * it wrote least recently. A remote store keeps its accounts about 50 ms behind: it evicts that
+ * it wrote least recently. A remote store keeps its ledger about 100 ms behind: it evicts that
  * much later, and `list` and `usage` see another instance's writes that much later.
  */
 export interface Records {
@@ -212,8 +212,8 @@ export interface Log {
    */
   read(after: number): Promise<LogPage | undefined>;
   /**
-   * Calls back whenever the log may have changed, until the returned function is called. No change
-   * goes unannounced for much more than a second, even where a message was lost.
+   * Calls back whenever the log may have changed, until the returned function is called. A remote
+   * store also calls back after a second of silence, in case a message was lost.
    */
   watch(wake: () => void): () => void;
   /** Its writer is then `broken`, unless the log is shared, which begins again. */
@@ -230,8 +230,8 @@ export interface LogTerms {
    * - `shared` is like `events`, but any instance may append, and the store sets the order.
    *
    * A log with one writer is read at once in that writer's process, even with the store down.
-   * Elsewhere `last` may be 250 ms behind until the log is followed, and the log reads as broken
-   * once that process has been silent for 10 s.
+   * Elsewhere `last` may be 2 s behind, though a watcher soon gets the rest. It reads as
+   * broken there while that process is silent, from 5 s after a read found its 5 s lease expired.
    */
   kind: 'bytes' | 'events' | 'shared';
   maxBytes: number;

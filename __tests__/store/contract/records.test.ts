@@ -183,6 +183,21 @@ describeEachStore(({ open, now, pass }) => {
     expect(fields).toEqual({ more: Buffer.from('b'), last: Buffer.from('c') });
   });
 
+  test('a change leaves the other fields of bytes whole, whichever it touches', async () => {
+    const names = ['a', 'b', 'c', 'd'];
+    const fields = { a: Buffer.from('aa'), b: Buffer.alloc(0), c: Buffer.from('\tb9\n'), d: 1 };
+    for (let touched = 0; touched < 16; touched += 1) {
+      const remove = names.filter((_, at) => touched & (1 << at)).reverse();
+      await write('k', { replace: true, set: fields });
+      const set = { e: Buffer.from('e') };
+      const kept = Object.entries(fields).filter(([name]) => !remove.includes(name));
+      expect((await write('k', { remove, set })).fields).toEqual({
+        ...Object.fromEntries(kept),
+        ...set,
+      });
+    }
+  });
+
   test('a session past its cap loses its oldest record that is not pinned', async () => {
     const capped = { session: 's', maxPerSession: 3 };
     await write('a', { ...capped, pinned: true });

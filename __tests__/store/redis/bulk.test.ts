@@ -121,6 +121,15 @@ describeRedis('large values', () => {
     expect(results.flatMap(({ reason }, at) => (reason ? at : []))).toEqual([16]);
   });
 
+  test('text is measured in bytes', async () => {
+    const client = await redis.client('ioredis');
+    const network = unreliable(client);
+    const records = recordsOf(await redis.store({ client }));
+    await records.write('heavy', 'k', { set: { text: '鍵'.repeat(120_000) }, ttlMs }, 0);
+    const lengths = network.sent.flat().map((each) => Buffer.byteLength(each));
+    expect(Math.max(...lengths)).toBe(2 ** 17);
+  });
+
   test('a change to a large record applies once, and leaves no transfer behind', async () => {
     const records = recordsOf(await redis.store());
     await records.write('heavy', 'k', { set: { large }, ttlMs }, 0);

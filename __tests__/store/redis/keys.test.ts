@@ -21,7 +21,7 @@ const chargeOf = (owner, key = 'agent') => ({
 const operationsOf = ({ args }) =>
   Array.from(String(args[2]).matchAll(/\["(\w+)",\d+,\d+/g), ([, name]) => name);
 
-async function useEverything(store) {
+async function useEverything(store, another, wasSent) {
   const records = store.records('test', { maxEntries: 3 });
   const log = (key) => store.logs.at('alice', key, Date.now);
   await store.subscribe('news', () => {}).ready;
@@ -50,6 +50,15 @@ async function useEverything(store) {
     await store.counters.dropSession('alice', 'dropped');
     if (session === 'cleared') await store.clear();
   }
+  const burst = log('burst').open({ kind: 'shared', maxBytes: 1500, ttlMs });
+  await burst.flush();
+  await log('burst').read(0);
+  for (const size of [1000, 1000]) burst.append('x'.repeat(size));
+  await burst.flush();
+  const followed = log('followed').open({ kind: 'bytes', maxBytes: 1500, ttlMs });
+  await followed.flush();
+  await (await another()).logs.at('alice', 'followed', Date.now).read(0);
+  await until(() => (followed.append('x'), wasSent('trimLog') && wasSent('announce')));
 }
 
 describeRedis('one server', () => {
@@ -71,7 +80,7 @@ describeRedis('one server', () => {
         scripts.push({ keys: rest.slice(0, count), args: rest.slice(count), commands: [] });
       }
     });
-    await work();
+    await work(scripts);
     await client.echo('done');
     await until(() => done);
     monitor.disconnect();
@@ -124,10 +133,15 @@ describeRedis('one server', () => {
 
     test('a script touches only the keys that it declares, and gives each an expiry', async () => {
       const clientOptions = { keyPrefix: 'app:' };
-      const store = await redis.store({ library, clientOptions, maxLogBytes: 5000 });
+      const store = await redis.store({ library, clientOptions, maxLogBytes: 8000 });
       const scripts = await scriptsDuring(
         () => {},
-        () => useEverything(store),
+        (sent) =>
+          useEverything(
+            store,
+            () => redis.store({ library, clientOptions }),
+            (name) => sent.flatMap(operationsOf).includes(name),
+          ),
       );
       const undeclared = scripts.flatMap(({ keys, commands }) =>
         commands
@@ -249,8 +263,20 @@ describeRedis('one server', () => {
     const charge = async (key) => counters.charge(chargeOf('alice', key), 0);
     const [, , third] = await Promise.allSettled(['a', 'b', 'c'].map(charge));
     expect(third.reason).toBeInstanceOf(StoreUnavailableError);
-    expect(await charge('a')).toMatchObject({ count: 2, ceilingCount: 3 });
-    expect(warning.mock.calls).toEqual([[expect.stringMatching(/maxCounters/), expect.anything()]]);
+    expect(await charge('a')).toMatchObject({ count: 2, ceilingCount: 4 });
+    const full = expect.stringMatching(/store is full.*maxCounters/);
+    expect(warning.mock.calls).toEqual([[full, expect.anything()]]);
+    warning.mockRestore();
+  });
+
+  test('with no room for new agents, a ceiling that is held still stops them', async () => {
+    const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
+    const { counters } = await redis.store({ maxCounters: 2 });
+    const charge = (key) =>
+      counters.charge({ ...chargeOf('alice', key), ceiling: { key: 'all', limit: 3 } }, 0);
+    await charge('a');
+    for (const key of ['b', 'c']) await expect(charge(key)).rejects.toThrow(StoreUnavailableError);
+    expect(await charge('d')).toMatchObject({ overCeiling: true, ceilingCount: 3 });
     warning.mockRestore();
   });
 
@@ -294,6 +320,68 @@ describeRedis('one server', () => {
     client.evalshaBuffer = (...args) => send(...args).then(() => send(...args));
     const { outcome } = await records.write('alice', 'k', { when: 'absent', ttlMs }, 0);
     expect(outcome).toBe('written');
+  });
+
+  test('nothing else that the client sends twice happens twice', async () => {
+    const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
+    const client = await redis.client('ioredis');
+    const [store, other] = [await redis.store({ client }), await redis.store()];
+    const [records, others] = [store, other].map((each) => each.records('test', { maxEntries: 9 }));
+    const heard = [];
+    await other.subscribe('news', (message) => heard.push(message)).ready;
+    await records.write('alice', 'save', { set: { token: 'old' }, ttlMs }, 0);
+    await store.counters.charge(chargeOf('alice'), 0);
+    const send = client.evalshaBuffer.bind(client);
+    client.evalshaBuffer = (...args) => send(...args).then(() => send(...args));
+
+    const save = {
+      when: { field: 'token', is: 'old' },
+      replace: true,
+      set: { token: 'new' },
+      ttlMs,
+    };
+    const [saved, ...rest] = await Promise.allSettled([
+      records.write('alice', 'save', save, 0),
+      records.write('alice', 'sum', { add: { n: 1 }, ttlMs }, 0),
+      store.counters.charge(chargeOf('alice'), 0),
+      store.publish('news', 'once'),
+    ]);
+    expect(saved.value.outcome).toBe('written');
+    for (const { reason } of rest) expect(reason).toBeInstanceOf(StoreUnavailableError);
+    expect(await others.read('alice', 'sum', 0)).toEqual({ n: 1 });
+    expect((await other.counters.charge(chargeOf('alice'), 0)).count).toBe(3);
+    await other.publish('news', 'last');
+    await until(() => heard.includes('last'));
+    expect(heard).toEqual(['once', 'last']);
+    warning.mockRestore();
+  });
+
+  test('a record is not counted once it is deleted, though its deleter reports first', async () => {
+    const open = async () => (await redis.store()).records('test', { maxEntries: 2 });
+    const [writer, deleter] = [await open(), await open()];
+    await deleter.write('alice', 'oldest', { ttlMs }, 0);
+    await deleter.usage(0);
+    await writer.write('alice', 'deleted', { ttlMs }, 0);
+    await deleter.delete('alice', 'deleted', 0);
+    await deleter.usage(0);
+    await writer.write('alice', 'newest', { ttlMs }, 0);
+    expect((await writer.usage(0)).entries).toBe(2);
+    expect(await writer.read('alice', 'oldest', 0)).toEqual({});
+  });
+
+  test('an operation does not wait for a command that gets no answer', async () => {
+    const client = await redis.client('ioredis');
+    const network = unreliable(client);
+    const store = await redis.store({ client, timeoutMs: 1000 });
+    const warning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
+    const records = store.records('test', { maxEntries: 9 });
+    network.state = 'hanging';
+    const unanswered = records.read('alice', 'k', 0);
+    await new Promise(setImmediate);
+    network.state = 'up';
+    expect(await records.read('alice', 'k', 0)).toBeUndefined();
+    await expect(unanswered).rejects.toThrow(StoreUnavailableError);
+    warning.mockRestore();
   });
 
   test('a mistake in the options names the option and the fix', async () => {

@@ -99,6 +99,63 @@ describeRedis('logs in Redis', () => {
     });
   });
 
+  describe.each(['bytes', 'events'])('a log of %s that is followed ahead of Redis', (kind) => {
+    /** The writer's clock stands still, so that it stores only when it is asked to. */
+    async function setUp() {
+      const [writing, reading] = [await instance(), await instance()];
+      jest.spyOn(performance, 'now').mockReturnValue(performance.now());
+      const writer = logOf(writing.store).open(termsOf(kind));
+      await writer.flush();
+      await writing.store.subscribe('any', () => {}).ready;
+      const reader = follow(logOf(reading.store));
+      let text = '';
+      async function say(...words) {
+        for (const word of words) writer.append(word);
+        text += words.join('');
+        await until(() => reader.text.length >= text.length);
+      }
+      const stored = async () => (await logOf(reading.store).read(Infinity)).last;
+      await until(async () => (await say('.'), (await stored()) < text.length));
+      return { writer, reading, reader, say, stored, text: () => text };
+    }
+
+    test('is neither doubled nor cut by a poll, or by being stored', async () => {
+      const { writer, reading, reader, say, stored, text } = await setUp();
+      const before = await stored();
+      await say('é', '😀');
+      const polls = () => reading.network.sent.filter((args) => /readLog/.test(args)).length;
+      const earlierPolls = polls();
+      performance.now.mockReturnValue(performance.now() + 1000);
+      await until(() => polls() > earlierPolls);
+      await say('a');
+      expect(await stored()).toBe(before);
+      writer.append('b');
+      await writer.end();
+      expect([await reader.done, reader.text]).toEqual(['ended', `${text()}b`]);
+    });
+
+    test('is stored for a reader that has missed a message', async () => {
+      const { writer, reading, reader, text } = await setUp();
+      reading.network.deaf = true;
+      const missed = reading.network.missed;
+      writer.append('a');
+      await until(() => reading.network.missed > missed);
+      reading.network.deaf = false;
+      writer.append('b');
+      await until(() => reader.text === `${text()}ab`);
+      await writer.end();
+      expect(await reader.done).toBe('ended');
+    });
+
+    test('is stored for a reader that arrives on a third instance', async () => {
+      const { writer, reader, text } = await setUp();
+      const newcomer = follow(logOf((await instance()).store));
+      await until(() => newcomer.text === text());
+      await writer.end();
+      expect(await Promise.all([reader.done, newcomer.done])).toEqual(['ended', 'ended']);
+    });
+  });
+
   test.each(['events', 'shared'])(
     'a follower gets a whole burst of %s past the limit',
     async (kind) => {
@@ -114,6 +171,61 @@ describeRedis('logs in Redis', () => {
       expect(reader.text).toHaveLength(100_000);
     },
   );
+
+  test.each(['events', 'shared'])(
+    'a last burst of %s is trimmed and weighed again, though its reader has left',
+    async (kind) => {
+      const [writing, reading] = [await instance(), await instance()];
+      const writer = logOf(writing.store).open(termsOf(kind, { maxBytes: 2000 }));
+      await writer.flush();
+      await logOf(reading.store).read(0);
+      for (let n = 0; n < 100; n++) writer.append('x'.repeat(1000));
+      await writer.end();
+      expect((await writing.store.logs.usage(0)).bytes).toBeGreaterThan(100_000);
+      await until(async () => (await writing.store.logs.usage(0)).bytes < 3000);
+      const [content] = await redis.server.command('KEYS', `${redis.prefix}*:content`);
+      expect(await redis.server.command('LLEN', content)).toBe(1);
+    },
+  );
+
+  test("a burst on one shared log takes no room from a quiet one's events", async () => {
+    const { store } = await instance({ maxLogBytes: 2 ** 20 });
+    const [busy, quiet] = ['busy', 'quiet'].map((key) => logOf(store, key).open(termsOf('shared')));
+    for (let n = 0; n < 3000; n++) busy.append('x'.repeat(1000));
+    for (let n = 0; n < 9; n++) logOf(store, `other ${n}`).open(termsOf('shared')).append('a');
+    for (const text of ['1', '2']) quiet.append(text);
+    await quiet.flush();
+    expect((await readAll(logOf(store, 'quiet'))).text).toBe('12');
+  });
+
+  test('an event that finds no room shows as a gap, and the end still arrives', async () => {
+    const { store, network } = await instance({ maxLogBytes: 20_000 });
+    const writer = logOf(store).open(termsOf('shared'));
+    writer.append('1');
+    await writer.flush();
+    network.state = 'cut';
+    logOf(store, 'busy').open(termsOf('shared')).append('x'.repeat(25_000));
+    writer.append('2');
+    await expect(writer.end()).rejects.toThrow(StoreUnavailableError);
+    network.state = 'up';
+    await until(async () => (await logOf(store).read(0)).state === 'ended');
+    expect(await logOf(store).read(0)).toMatchObject({ first: 2, last: 2 });
+  });
+
+  test('clear forgets the events that are waiting', async () => {
+    const { store, network } = await instance();
+    const writer = logOf(store).open(termsOf('shared'));
+    // This lets the store find out that there is no earlier format to clear first.
+    await store.dropSession('alice', 's');
+    network.state = 'cut';
+    writer.append('old');
+    await expect(writer.flush()).rejects.toThrow(StoreUnavailableError);
+    await expect(store.clear()).rejects.toThrow(StoreUnavailableError);
+    network.state = 'up';
+    writer.append('new');
+    await until(() => writer.flush().then(() => true));
+    expect((await readAll(logOf(store))).text).toBe('new');
+  });
 
   test("a reader's arrival makes the writer send, with no wait for its timer", async () => {
     const [writing, reading] = [await instance(), await instance()];

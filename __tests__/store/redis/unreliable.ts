@@ -1,9 +1,10 @@
 /**
  * Puts a faulty network under an ioredis client. Its `state` is `up`, `cut`, `hanging` or
- * `losing answers`, and while it is `deaf` no message arrives. `sent` has each script's arguments.
+ * `losing answers`, and while it is `deaf` messages are only counted as `missed`.
+ * `sent` has each script's arguments.
  */
 export function unreliable(client) {
-  const network = { state: 'up', deaf: false, sent: [] };
+  const network = { state: 'up', deaf: false, missed: 0, sent: [] };
   for (const method of ['evalshaBuffer', 'evalBuffer']) {
     const send = client[method].bind(client);
     client[method] = async (script, keyCount, args) => {
@@ -21,7 +22,7 @@ export function unreliable(client) {
     const connection = duplicate(...options);
     const emit = connection.emit.bind(connection);
     connection.emit = (event, ...rest) =>
-      (event === 'message' && network.deaf) || emit(event, ...rest);
+      (event === 'message' && network.deaf && ++network.missed) || emit(event, ...rest);
     return connection;
   };
   return network;

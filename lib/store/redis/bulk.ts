@@ -16,7 +16,7 @@ export interface Operation {
 
 type Send = <Result>(operation: Operation) => Promise<Result>;
 
-/** The operation has changed nothing, and needs this much room for its reply. */
+/** The operation is to be run again, with this much room for its reply. */
 export class TooLarge {
   constructor(readonly bytes: number) {}
 }
@@ -40,7 +40,7 @@ export class Bulk {
     const parameters = [operation.name, ...operation.parameters];
     try {
       return await this.#pace(owner, bytes, () =>
-        send({ ...operation, name: 'roomy', parameters }),
+        send({ ...operation, name: 'withLargeReply', parameters }),
       );
     } catch (error) {
       if (error instanceof TooLarge) return this.run(operation, error.bytes, send);

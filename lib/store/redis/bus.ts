@@ -57,15 +57,16 @@ export class Bus {
   async publish(channel: string, message: string): Promise<void> {
     // As JSON, which unlike UTF-8 keeps a lone surrogate.
     const text = JSON.stringify(message);
-    if (text.length > SMALL_BYTES && this.#unsentBytes > MAX_UNSENT_BYTES) {
-      throw this.#link.unavailable('too many large messages are waiting to be sent');
+    const bytes = Buffer.byteLength(text);
+    if (bytes > SMALL_BYTES && this.#unsentBytes > MAX_UNSENT_BYTES) {
+      throw this.#link.full('too many large messages are waiting to be sent');
     }
     const newest = this.#parcels.get(channel);
-    const fits = newest?.open && newest.bytes + text.length <= PIECE_BYTES;
+    const fits = newest?.open && newest.bytes + bytes <= PIECE_BYTES;
     const parcel = fits ? newest : this.#parcelAfter(newest, channel);
     parcel.messages.push(text);
-    parcel.bytes += text.length;
-    this.#unsentBytes += text.length;
+    parcel.bytes += bytes;
+    this.#unsentBytes += bytes;
     await parcel.sent;
   }
 
@@ -91,7 +92,7 @@ export class Bus {
     this.#disconnect();
   }
 
-  /** A channel has one under way at a time, so that none that is sent again falls behind a later one. */
+  /** Each channel sends one parcel at a time, so that one which is sent again keeps its place. */
   #parcelAfter(earlier: Parcel | undefined, channel: string): Parcel {
     const link = this.#link;
     const send = async () => {

@@ -1,6 +1,6 @@
 import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
-import { nameOf, wholeTtl } from './encoding.js';
+import { nameOf, ownerPrefix, wholeTtl } from './encoding.js';
 import { inGroups, type Link } from './link.js';
 import type { Shard } from './shards.js';
 
@@ -29,7 +29,7 @@ export class RedisCounters implements Counters {
     const topIndex = INDEXES[quota ? 1 : 0];
     const names = [ceiling ? INDEXES[0] : topIndex, counterName(owner, session, key)];
     if (ceiling) names.push(topIndex, counterName(owner, undefined, ceiling.key));
-    if (session !== undefined) names.push(sessionIndex(owner, session));
+    if (session !== undefined) names.push(sessionCounters(owner, session));
     const reply = await link.run<Buffer | 0>(link.shardOf(owner), 'charge', names, [
       cost,
       finite(limit),
@@ -40,7 +40,10 @@ export class RedisCounters implements Counters {
     ]);
     // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
     if (typeof reply !== 'object') {
-      throw link.unavailable(`it holds ${this.#maxPerShard} counters (maxCounters)`);
+      const where = link.shards.length === 1 ? 'it' : 'one shard';
+      throw link.full(
+        `${where} holds as many counters as maxCounters allows, ${this.#maxPerShard}`,
+      );
     }
     const figure = (at: number) => reply.readDoubleLE(8 * at);
     return {
@@ -68,7 +71,7 @@ export class RedisCounters implements Counters {
   async dropSession(owner: string | undefined, session: string): Promise<void> {
     const shards = owner === undefined ? this.link.shards : [this.link.shardOf(owner)];
     await Promise.all(
-      shards.map((shard) => this.#drop(shard, sessionIndex(owner, session), owner)),
+      shards.map((shard) => this.#drop(shard, sessionCounters(owner, session), owner)),
     );
   }
 
@@ -96,7 +99,7 @@ export class RedisCounters implements Counters {
     matches?: (counter: CounterName) => boolean,
   ): Promise<void> {
     const { link } = this;
-    const start = owner === undefined ? '' : COUNTER + nameOf(owner).slice(0, -1);
+    const start = owner === undefined ? '' : COUNTER + ownerPrefix(owner);
     const indexes = [...new Set([...INDEXES, index])];
     let cursor = '0';
     do {
@@ -129,7 +132,7 @@ function parseName(name: string): CounterName {
 }
 
 /** Owners with no principal share one index for each session, so that it is found without them. */
-function sessionIndex(owner: string | undefined, session: string): string {
+function sessionCounters(owner: string | undefined, session: string): string {
   const principal = owner !== undefined && isPrincipalOwner(owner) ? owner : undefined;
   return `counters:${nameOf(principal, session)}`;
 }

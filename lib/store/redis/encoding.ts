@@ -1,6 +1,8 @@
+import { isUtf8 } from 'node:buffer';
 import { randomBytes } from 'node:crypto';
 import type { Fields } from '../contract.js';
 import type { Argument } from './client.js';
+import { SMALL_BYTES } from './lua/bulk.js';
 
 /** A hundred years, which keeps an instant within the digits that the scripts allow for. */
 const MAX_TTL_MS = 100 * 365 * 86_400_000;
@@ -12,12 +14,25 @@ export interface Origin {
   tenant?: string | undefined;
 }
 
+/** The text as JSON. Most needs no escape, and finding that out is quicker than `JSON.stringify`. */
+export function quoted(text: string): string {
+  return /[^ !#-[\]-~]/.test(text) ? JSON.stringify(text) : `"${text}"`;
+}
+
 /**
  * Callers' text as a part of a key. As JSON, no two lists of parts give the same name, a lone
  * surrogate stays apart from every other, and there is no tab or line break.
  */
-export function nameOf(...parts: (string | undefined)[]): string {
-  return JSON.stringify(parts);
+export function nameOf(...parts: [string | undefined, ...(string | undefined)[]]): string {
+  let name = '';
+  for (const part of parts)
+    name += (name ? ',' : '[') + (part === undefined ? 'null' : quoted(part));
+  return `${name}]`;
+}
+
+/** What each `nameOf` starts with whose first part is this owner. */
+export function ownerPrefix(owner: string): string {
+  return `[${quoted(owner)},`;
 }
 
 /** The first part of the `nameOf` within a name, or nothing if there is none. */
@@ -55,8 +70,14 @@ export function parseOrigin(origin: Buffer): Origin {
 
 /** A field's line holds its name as JSON, a tab, and JSON text, a number, or `b` and a length. */
 export function lineOf(name: string, value: Fields[string]): string {
-  const text = typeof value === 'string' ? JSON.stringify(value) : value;
-  return `${JSON.stringify(name)}\t${typeof text === 'object' ? `b${text.length}` : text}\n`;
+  const text = typeof value === 'string' ? quoted(value) : value;
+  return `${quoted(name)}\t${typeof text === 'object' ? `b${text.length}` : text}\n`;
+}
+
+/** Both clients join strings into one write to the socket, and give each Buffer two of its own. */
+export function asArgument(value: Argument): Argument {
+  const isShortText = typeof value === 'object' && value.length <= SMALL_BYTES && isUtf8(value);
+  return isShortText ? value.toString() : value;
 }
 
 /** After the head come a line for each field, an empty line, and then the bytes of any Buffers. */
@@ -69,7 +90,9 @@ export function encodeRecord(head: string, fields: Fields): Argument {
     if (typeof value === 'object') buffers.push(value);
   }
   text += '\n';
-  return buffers.length === 0 ? text : Buffer.concat([Buffer.from(text), ...buffers]);
+  const rest = buffers.map(asArgument);
+  if (rest.every((each) => typeof each === 'string')) return text + rest.join('');
+  return Buffer.concat([Buffer.from(text), ...buffers]);
 }
 
 export function decodeRecord(record: Buffer): Fields {

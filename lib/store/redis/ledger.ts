@@ -1,14 +1,20 @@
 import type { ShareLimits, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { scaleOf } from '../sizes.js';
+import { quoted } from './encoding.js';
 import { inGroups, type Link } from './link.js';
+import { SerialJob } from './serial-job.js';
 
 /** How long a change waits, so that many reach the ledger together. */
-export const SETTLE_MS = 50;
+export const SETTLE_MS = 100;
 const RETRY_MS = 500;
 const MAX_CHANGES_PER_COMMAND = 250;
 /** While the ledger alone is out of reach, items past this go uncounted until they expire. */
 const MAX_WAITING_CHANGES = 100_000;
+/** A removal is remembered for this long, since another instance may yet report the item itself. */
+const REMOVAL_KEPT_MS = 2000;
+/** A ranking's score is a double, which needs some of its 53 bits for the fraction. */
+const MAX_LIMIT = 2 ** 46;
 const KEYS = ['entries', 'expiries', 'queue', 'totals', 'ranking:principals', 'ranking:others'];
 
 /** A record or a log, as it stood after a change. */
@@ -22,6 +28,8 @@ export interface Entry {
   bytes: number;
   ttlMs: number;
   pinned: boolean;
+  /** How much of its weight is counted as pinned already. */
+  pinnedBefore?: number;
 }
 
 interface Remover {
@@ -34,7 +42,7 @@ type Removal = Pick<Entry, 'id' | 'stamp'>;
 type Settled = [victims: Buffer[], ...figures: number[]];
 
 /**
- * The accounts of one share, for all shards together. Each instance reports its own changes a
+ * What one share holds, for all shards together. Each instance reports its own changes a
  * little after it has made them, and evicts whatever then no longer fits.
  */
 export class Ledger {
@@ -42,21 +50,24 @@ export class Ledger {
   limits: ShareLimits | undefined;
   readonly #keys: string[];
   #changes = new Map<string, Entry | Removal>();
-  /** Lines that are out of the accounts, and whose items are still to be removed. */
+  /** Lines that are out of the ledger, and whose items are still to be removed. */
   #victims: string[] = [];
   /** Weights as Redis last gave them, with all that this instance has added since. */
   #pinned = 0;
   #principals = 0;
   #timer: NodeJS.Timeout | undefined;
-  #running: Promise<unknown> = Promise.resolve();
-  #next: Promise<Usage> | undefined;
+  readonly #settling = new SerialJob(
+    () => this.#settleNow(),
+    () => this.#settleIn(RETRY_MS),
+  );
 
   constructor(
     private readonly link: Link,
-    share: string,
+    prefix: string,
     private readonly remover: Remover,
   ) {
-    this.#keys = KEYS.map((key) => `${share}s:${key}`);
+    // The plural gives `logs:entries` and `idempotency:records:entries`, which no item can be named.
+    this.#keys = KEYS.map((key) => `${prefix}s:${key}`);
   }
 
   get settled(): boolean {
@@ -69,9 +80,9 @@ export class Ledger {
     return this.#limit()! - this.#pinned - (yields ? this.#principals : 0);
   }
 
-  /** Whether what is pinned would still leave half of the share to the rest. */
-  mayPin(weight: number): boolean {
-    return this.#pinned + weight <= this.#limit()! / 2;
+  /** Whether what is pinned could grow by this much, and leave half of the share to the rest. */
+  mayPin(growth: number): boolean {
+    return this.#pinned + growth <= this.#limit()! / 2;
   }
 
   note(change: Entry | Removal): void {
@@ -82,21 +93,16 @@ export class Ledger {
     this.#settleIn(SETTLE_MS);
   }
 
-  /** Resolves once all that has been noted so far is in the accounts, and the share fits. */
+  /** Resolves once all that has been noted so far is in the ledger, and the share fits. */
   settle(): Promise<Usage> {
-    if (this.#next) return this.#next;
-    const next = this.#running.then(() => {
-      this.#next = undefined;
-      return this.#settleNow();
-    });
-    this.#running = next.catch(() => this.#settleIn(RETRY_MS));
-    return (this.#next = next);
+    return this.#settling.run();
   }
 
   /** The ids of one owner's entries, or of all, a page at a time. */
   async *ids(owner: string | undefined): AsyncGenerator<string[]> {
     await this.settle();
-    const starts = owner === undefined ? [''] : [true, false].map((each) => startOf(owner, each));
+    const starts =
+      owner === undefined ? ['P', 'o', 'p'] : [true, false].map((each) => startOf(owner, each));
     for (const start of starts) {
       for (let from = `[${start}`; ;) {
         const range = [from, `(${start}\x7f`, MAX_CHANGES_PER_COMMAND];
@@ -122,7 +128,10 @@ export class Ledger {
     const changes = [...this.#changes.values()];
     for (;;) {
       const some = changes.splice(0, MAX_CHANGES_PER_COMMAND);
-      const terms = [this.#limit() ?? false, this.limits?.principalsFirst ?? false];
+      const terms = [
+        (changes.length === 0 && this.#limit()) ?? false,
+        this.limits?.principalsFirst ?? false,
+      ];
       const values: string[] = [];
       for (const change of some) this.#encode(change, values);
       const parameters = [some.length, ...terms];
@@ -151,17 +160,21 @@ export class Ledger {
 
   #reserve(change: Entry | Removal): void {
     if (!('owner' in change)) return;
-    if (change.pinned) this.#pinned += this.#weightOf(change);
+    if (change.pinned) this.#pinned += this.#weightOf(change) - (change.pinnedBefore ?? 0);
     else if (isPrincipalOwner(change.owner)) this.#principals += this.#weightOf(change);
   }
 
-  /** An entry's line holds its kind and owner, stamp, weight, bytes, version and id. */
+  /**
+   * An entry's line holds its kind and owner, stamp, weight, bytes, version and id. A removal's
+   * holds a dash and the stamp.
+   */
   #encode(change: Entry | Removal, values: string[]): void {
-    const stamp = String(change.stamp);
-    if (!('owner' in change)) return void values.push(change.id, stamp, '', '');
-    const { owner, id, version, bytes, ttlMs, pinned } = change;
+    const { id, stamp } = change;
+    const after = (ms: number) => String(Math.floor(stamp / 1000) + ms);
+    if (!('owner' in change)) return void values.push(id, `-\t${stamp}`, after(REMOVAL_KEPT_MS));
+    const { owner, version, bytes, ttlMs, pinned } = change;
     const line = `${startOf(owner, pinned)}${stamp}\t${this.#weightOf(change)}\t${bytes}\t${version}\t${id}`;
-    values.push(id, stamp, String(Math.floor(change.stamp / 1000) + ttlMs), line);
+    values.push(id, line, after(ttlMs));
   }
 
   #weightOf({ bytes }: Entry): number {
@@ -171,7 +184,7 @@ export class Ledger {
   #limit(): number | undefined {
     const { limits } = this;
     if (!limits) return undefined;
-    return Math.min(scaleOf(limits).limit, 2 ** 46);
+    return Math.min(scaleOf(limits).limit, MAX_LIMIT);
   }
 
   /** All ledgers are in the first shard. */
@@ -182,7 +195,7 @@ export class Ledger {
 
 /** The kind is `P` for a pinned entry, `p` for any other of a principal, and `o` for the rest. */
 function startOf(owner: string, pinned: boolean): string {
-  return `${pinned ? 'P' : isPrincipalOwner(owner) ? 'p' : 'o'}${JSON.stringify(owner)}\t`;
+  return `${pinned ? 'P' : isPrincipalOwner(owner) ? 'p' : 'o'}${quoted(owner)}\t`;
 }
 
 function parseLine(line: string): { version: string; id: string } {

@@ -1,22 +1,26 @@
-import { isUtf8 } from 'node:buffer';
 import type { StoreUnavailableError } from '../contract.js';
 import { Bulk, type Operation, TooLarge } from './bulk.js';
 import type { Argument, Driver } from './client.js';
+import { asArgument, newVersion } from './encoding.js';
 import { PIECE_BYTES, SMALL_BYTES, TOO_LARGE } from './lua/bulk.js';
 import { BATCH, type Script } from './lua/script.js';
 import { Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 
 /** This keeps one command to a millisecond or two, unless a single operation takes longer. */
-const MAX_BATCH_OPERATIONS = 128;
-/** The deadline, the database and the list of operations come before the first value. */
-const FIRST_VALUE = 4;
+export const MAX_BATCH_OPERATIONS = 128;
+/** The longest that a batch waits for the answer to the one before it. */
+const MAX_HOLD_MS = 2;
+
+/** Operations in a row that differ only in their keys and values. Redis decodes it once. */
+type Series = [name: string, times: number, keys: number, values: number, readonly unknown[]];
 
 interface Batch {
   keys: string[];
-  operations: unknown[][];
+  series: Series[];
   values: Argument[];
   bytes: number;
+  hold?: NodeJS.Timeout;
   callers: { resolve: (result: never) => void; reject: (error: unknown) => void }[];
 }
 
@@ -31,14 +35,18 @@ export async function inGroups<Item>(
   }
 }
 
-/** Sends the operations of one turn of the event loop as one command for each shard. */
+/**
+ * Sends a shard's operations in batches, since a command costs both ends far more than an operation.
+ * A batch gathers for one turn of the event loop, or until the one before it has been answered.
+ */
 export class Link {
   readonly shards: readonly Shard[];
   readonly servers: Servers;
   readonly #database: string;
   readonly #bulk: Bulk;
   readonly #batches = new Map<Shard, Batch>();
-  #sendScheduled = false;
+  /** The latest batch of each shard, while Redis has yet to answer it. */
+  readonly #underWay = new Map<Shard, Batch>();
 
   constructor(
     driver: Driver,
@@ -80,19 +88,21 @@ export class Link {
   }
 
   /** Like `run`, but it never waits behind bulk, and so is only for what has a bound of its own. */
-  enqueue<Result>(shard: Shard, { name, keys, parameters, values }: Operation): Promise<Result> {
+  enqueue<Result>(shard: Shard, operation: Operation): Promise<Result> {
+    const { name, keys, parameters, values } = operation;
     const outage = this.servers.outageAt(shard);
     if (outage) return Promise.reject(outage);
 
     const batch = this.#batchFor(shard);
-    const firstValue = batch.values.length + FIRST_VALUE;
-    batch.operations.push([name, batch.keys.length + 1, firstValue, ...parameters]);
+    const latest = batch.series.at(-1);
+    if (latest && continues(latest, operation)) latest[1] += 1;
+    else batch.series.push([name, 1, keys.length, values.length, parameters]);
     for (const key of keys) batch.keys.push(shard.root + key);
     for (const value of values) batch.values.push(asArgument(value));
     batch.bytes += lengthOf(values);
     return new Promise((resolve, reject) => {
       const full = batch.callers.push({ resolve, reject }) === MAX_BATCH_OPERATIONS;
-      if (full || batch.bytes >= PIECE_BYTES) void this.#sendBatch(shard, batch);
+      if (full || batch.bytes >= PIECE_BYTES) void this.#send(shard, batch);
     });
   }
 
@@ -101,53 +111,64 @@ export class Link {
     return this.servers.run(shardAt(keys[0]!), job, keys, args);
   }
 
-  unavailable(reason: string): StoreUnavailableError {
-    return this.servers.unavailable(reason);
+  /** The error for what one of the store's own limits turns away, while Redis itself is well. */
+  full(reason: string): StoreUnavailableError {
+    return this.servers.warnOf('The Redis store is full', reason);
   }
 
   #batchFor(shard: Shard): Batch {
-    let batch = this.#batches.get(shard);
-    if (batch) return batch;
-    // The root names no key. Beside any other it makes a Cluster answer TRYAGAIN while the slot is
-    // migrating, where a script could otherwise see only the keys on one side.
-    batch = { keys: [shard.root], operations: [], values: [], bytes: 0, callers: [] };
+    const open = this.#batches.get(shard);
+    if (open) return open;
+    // The root is a key that never exists. Declaring it beside real keys makes a slot that is
+    // migrating answer TRYAGAIN, so that no script sees only some of its keys.
+    const batch: Batch = { keys: [shard.root], series: [], values: [], bytes: 0, callers: [] };
     this.#batches.set(shard, batch);
-    if (!this.#sendScheduled) setImmediate(() => this.#sendAll());
-    this.#sendScheduled = true;
+    const send = () => void this.#send(shard, batch);
+    if (this.#underWay.has(shard)) batch.hold = setTimeout(setImmediate, MAX_HOLD_MS, send);
+    else setImmediate(send);
     return batch;
   }
 
-  #sendAll(): void {
-    this.#sendScheduled = false;
-    for (const [shard, batch] of this.#batches) void this.#sendBatch(shard, batch);
-  }
-
-  async #sendBatch(shard: Shard, { keys, operations, values, callers }: Batch): Promise<void> {
+  /** Does nothing for a batch that has gone already. */
+  async #send(shard: Shard, batch: Batch): Promise<void> {
+    if (this.#batches.get(shard) !== batch) return;
+    const { keys, series, values, callers } = batch;
+    clearTimeout(batch.hold);
     this.#batches.delete(shard);
-    const args = [this.#database, JSON.stringify(operations), ...values];
+    this.#underWay.set(shard, batch);
+    keys.push(`${shard.root}sent:${newVersion()}`);
+    const args = [this.#database, JSON.stringify(series), ...values];
     try {
       type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
       const [results, failures] = await this.servers.run<Reply>(shard, BATCH, keys, args);
       for (const [at, reason] of failures)
         callers[at]!.reject(this.#errorOf(shard, String(reason)));
+      // This does nothing to those that have been rejected.
       callers.forEach(({ resolve }, at) => resolve(results[at]!));
     } catch (error) {
       for (const { reject } of callers) reject(error);
     }
+    if (this.#underWay.get(shard) === batch) this.#underWay.delete(shard);
+    const next = this.#batches.get(shard);
+    if (next) setImmediate(() => void this.#send(shard, next));
   }
 
   #errorOf(shard: Shard, reason: string): TooLarge | StoreUnavailableError {
     if (reason.startsWith(TOO_LARGE)) return new TooLarge(Number(reason.slice(TOO_LARGE.length)));
-    return this.servers.failed(shard, reason);
+    return this.servers.reportFailure(shard, reason);
   }
 }
 
-/** Both clients join strings into one write to the socket, and give each Buffer two of its own. */
-function asArgument(value: Argument): Argument {
-  const isShortText = typeof value === 'object' && value.length <= SMALL_BYTES && isUtf8(value);
-  return isShortText ? value.toString() : value;
+function continues([name, , keys, values, parameters]: Series, next: Operation): boolean {
+  return (
+    name === next.name &&
+    keys === next.keys.length &&
+    values === next.values.length &&
+    parameters.length === next.parameters.length &&
+    parameters.every((each, at) => each === next.parameters[at])
+  );
 }
 
 function lengthOf(values: readonly Argument[]): number {
-  return values.reduce((sum, { length }) => sum + length, 0);
+  return values.reduce((sum, value) => sum + Buffer.byteLength(value), 0);
 }

@@ -1,14 +1,14 @@
-import { isUtf8 } from 'node:buffer';
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { LogPage, LogTerms } from '../contract.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
 import { headOf, newVersion, wholeTtl } from './encoding.js';
-import { LOGS, sessionIndex } from './items.js';
-import type { Ledger } from './ledger.js';
+import { LOG_PREFIX, logKeys, sessionIndex } from './items.js';
+import type { Entry, Ledger } from './ledger.js';
 import type { Link } from './link.js';
-import { SMALL_BYTES } from './lua/bulk.js';
+import { BURST_MS, MAX_OUTAGE_MS, UNCOUNTED_BYTES } from './lua/logs.js';
+import { isShortText, newsOf } from './news.js';
 
-/** An open log is weighed again once it has changed by this much, or after this long. */
-const REWEIGH_BYTES = 4096;
+/** An open log is weighed again after this long, however little it has changed. */
 const REWEIGH_MS = 60_000;
 
 export interface LogName {
@@ -24,12 +24,10 @@ export interface Piece {
   chunks: Buffer[];
   /** The state that the log is in after it. */
   state: LogPage['state'];
-  /** How many events before it were trimmed while they waited to be sent. */
+  /** How many events before it were dropped while they waited to be sent. */
   skipped: number;
-  /** Where it belongs in a log with one writer. */
-  from?: number;
-  /** Tells it from this instance's other pieces for a shared log. */
-  number?: number;
+  /** The cursor that it follows, or in a shared log a number that no other piece from here has. */
+  position: number;
 }
 
 export interface Receipt {
@@ -39,12 +37,14 @@ export interface Receipt {
   followed: boolean;
 }
 
-type Reply = [stamp: number, epoch: Buffer, state: Buffer, ...figures: number[]];
+type Trimmed = 0 | [stamp: number, epoch: Buffer, size: number, ttlMs: number, more: number];
 
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
   readonly instanceId = newVersion();
-  readonly #weighed = new WeakMap<LogName, { size: number; at: number }>();
+  /** What the ledger was last told of each open log that has one writer. */
+  readonly #weighed = new WeakMap<LogName, { bytes: number; pinned: boolean; at: number }>();
+  readonly #bursting = new Set<string>();
 
   constructor(
     private readonly link: Link,
@@ -54,51 +54,66 @@ export class LogSender {
 
   /** Resolves to undefined if the log has been removed. */
   async send(name: LogName, terms: LogTerms, piece: Piece): Promise<Receipt | undefined> {
+    const { link, ledger } = this;
     const { owner, id } = name;
     const { kind, session } = terms;
-    const { epoch, chunks } = piece;
-    const bytes = chunks.reduce((sum, { length }) => sum + length, 0);
-    const names = [`${LOGS}:${id}`, `${LOGS}:${id}:content`];
+    const { chunks } = piece;
+    const maxBytes = this.copies.limitOf(terms);
+    const ttlMs = wholeTtl(terms.ttlMs);
+    const names = logKeys(id);
     if (session !== undefined) names.push(sessionIndex(owner, session));
-    const described = {
-      state: piece.state,
-      skipped: piece.skipped,
-      from: piece.from,
-      number: piece.number,
-      kind,
-      head: headOf(epoch, 'L', terms),
-      count: chunks.length,
-      isShortText: bytes <= SMALL_BYTES && chunks.every((chunk) => isUtf8(chunk)),
-      writer: this.instanceId,
-      maxBytes: this.copies.limitOf(terms),
-      ttlMs: wholeTtl(terms.ttlMs),
-      inSession: session !== undefined,
-    };
-    const shard = this.link.shardOf(owner);
-    const reply = await this.link.run<Reply | 0>(shard, 'writeLog', names, [described], chunks);
-    if (!Array.isArray(reply)) return undefined;
+    const ofLog = [kind, this.instanceId, maxBytes, ttlMs, session !== undefined];
+    const parameters = [...ofLog, piece.state, piece.skipped, chunks.length, isShortText(chunks)];
+    const values = [headOf(piece.epoch, 'L', terms), String(piece.position), ...chunks];
+    const reply = await link.run(link.shardOf(owner), 'writeLog', names, parameters, values);
+    if (!Buffer.isBuffer(reply)) return undefined;
 
-    const [stamp, version, state, ...figures] = reply;
-    const [last = 0, size = 0, ttlMs = 0, followed] = figures.map(Number);
-    const receipt = { state: String(state) as LogPage['state'], last, followed: followed === 1 };
+    const [stamp, version = '', state, last, size, followed] = reply.toString().split(' ');
+    const bytes = BYTES_PER_LOG + Number(size);
+    const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned: false };
     // The expiry of any other log moves with each write, and the ledger must follow it.
-    const expiryIsFar = kind !== 'shared' && receipt.state === 'open';
-    if (!expiryIsFar || this.#needsWeighing(name, size)) {
-      const entry = { owner, id, stamp: Number(stamp), version: String(version), ttlMs };
-      const weight = BYTES_PER_LOG + size;
-      // Among many finished answers, one that is still being written would be the heaviest.
-      const pinned = expiryIsFar && kind === 'bytes' && this.ledger.mayPin(weight);
-      this.ledger.note({ ...entry, bytes: weight, pinned });
-    }
-    return receipt;
+    if (kind !== 'shared' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes');
+    else ledger.note(entry);
+    if (Number(size) > maxBytes && !this.#bursting.has(id)) void this.#trimBurst(name);
+    return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };
   }
 
-  #needsWeighing(name: LogName, size: number): boolean {
+  /** Tells a log's followers of a page, and stores nothing. They fetch what they fail to hear. */
+  announce({ owner, id }: LogName, page: LogPage, after: number): void {
+    const { link } = this;
+    const values = [JSON.stringify(newsOf(page, after))];
+    link.run(link.shardOf(owner), 'announce', [`${LOG_PREFIX}:${id}`], [], values).catch(() => {});
+  }
+
+  /** Among many finished answers, one that is still being written would be the heaviest. */
+  #weighOpen(name: LogName, entry: Entry, isAnswer: boolean): void {
+    const { bytes } = entry;
     const at = performance.now();
-    const last = this.#weighed.get(name);
-    if (last && Math.abs(size - last.size) < REWEIGH_BYTES && at - last.at < REWEIGH_MS)
-      return false;
-    this.#weighed.set(name, { size, at });
-    return true;
+    const before = this.#weighed.get(name);
+    const isRecent = before && at - before.at < REWEIGH_MS;
+    if (isRecent && Math.abs(bytes - before.bytes) < UNCOUNTED_BYTES) return;
+    const pinnedBefore = before?.pinned ? before.bytes : 0;
+    const pinned = isAnswer && this.ledger.mayPin(bytes - pinnedBefore);
+    this.#weighed.set(name, { bytes, pinned, at });
+    this.ledger.note({ ...entry, ttlMs: MAX_OUTAGE_MS, pinned, pinnedBefore });
+  }
+
+  /** A log is trimmed only when it is touched, and a burst may be the last that happens to it. */
+  async #trimBurst({ owner, id }: LogName): Promise<void> {
+    const { link } = this;
+    this.#bursting.add(id);
+    for (let more = true; more && !link.closed;) {
+      await sleep(BURST_MS, undefined, { ref: false });
+      const reply = await link
+        .run<Trimmed>(link.shardOf(owner), 'trimLog', logKeys(id))
+        .catch(() => {});
+      if (reply === undefined) continue;
+      if (!Array.isArray(reply)) break;
+      const [stamp = 0, , size = 0, ttlMs = 0, left] = reply.map(Number);
+      const [version, bytes] = [String(reply[1]), BYTES_PER_LOG + size];
+      this.ledger.note({ owner, id, stamp, version, bytes, ttlMs, pinned: false });
+      more = left === 1;
+    }
+    this.#bursting.delete(id);
   }
 }

@@ -1,15 +1,21 @@
+import { setImmediate } from 'node:timers/promises';
 import type { Log, LogPage, Logs, LogTerms, LogWriter, Subscription, Usage } from '../contract.js';
 import { MemoryLogs } from '../memory/logs.js';
 import type { Bus } from './bus.js';
 import { nameOf } from './encoding.js';
-import { type Items, LOGS } from './items.js';
-import type { Link } from './link.js';
+import { type Items, LOG_PREFIX, logKeys } from './items.js';
+import { type Link, MAX_BATCH_OPERATIONS } from './link.js';
 import { LogSender, type LogName } from './log-sender.js';
+import { News } from './news.js';
 import { OwnLog, TICK_MS } from './own-log.js';
 import { SharedLogs } from './shared-logs.js';
 
-/** Messages only hasten a reader. This poll finds whatever they fail to announce. */
+/** Messages only hasten a reader. After this long without one, a poll finds what they have missed. */
 const POLL_MS = 1000;
+/** While messages come, it still polls this often, so that Redis knows the log to be followed. */
+const BUSY_POLL_MS = 3000;
+/** How often it looks for logs that are due a poll. */
+const POLL_STEP_MS = 200;
 
 type PageReply = [Buffer, Buffer, first: number, last: number, next: number, chunks: Buffer[]];
 
@@ -17,8 +23,9 @@ type PageReply = [Buffer, Buffer, first: number, last: number, next: number, chu
 interface Following {
   watchers: Set<() => void>;
   subscription: Subscription;
-  /** The page that came with the latest message, if one did, and the cursor that it follows. */
-  news: { after: number; page: LogPage } | undefined;
+  news: News;
+  polledAt: number;
+  heardAt: number;
 }
 
 /** Serves a log from its copy in this process if it is written here, and otherwise from Redis. */
@@ -40,9 +47,9 @@ export class RedisLogs implements Logs {
     private readonly items: Items,
     maxBytes: number,
   ) {
-    items.ledgerOf(LOGS).limits = { maxBytes };
+    items.ledgerOf(LOG_PREFIX).limits = { maxBytes };
     this.#copies = new MemoryLogs(maxBytes);
-    this.#sender = new LogSender(link, items.ledgerOf(LOGS), this.#copies);
+    this.#sender = new LogSender(link, items.ledgerOf(LOG_PREFIX), this.#copies);
     this.#shared = new SharedLogs(link, this.#sender, maxBytes);
   }
 
@@ -52,6 +59,7 @@ export class RedisLogs implements Logs {
     /** A reader that began on the copy finishes on it, and so does not depend on Redis. */
     let held: OwnLog | undefined;
     let watchers = 0;
+    let hasRead = false;
     return {
       open: (terms) =>
         terms.kind === 'shared'
@@ -59,10 +67,14 @@ export class RedisLogs implements Logs {
           : this.#open(name, key, terms, now),
       read: async (after) => {
         const own = this.#own.get(name.id) ?? held;
-        // It may be out of date by now, and only a watcher will hear of that.
-        const news = watchers > 0 ? this.#followed.get(name.id)?.news : undefined;
-        if (!own) return news?.after === after ? news.page : this.#read(name, after);
-        return (await copy.read(after)) ?? (own.stored ? this.#read(name, after) : undefined);
+        if (!own) {
+          // Messages may be stale, and only a watcher is woken when they are.
+          const news = watchers > 0 ? this.#followed.get(name.id)?.news : undefined;
+          const page = news?.pageAfter(after) ?? this.#readBeside(news, name, after, hasRead);
+          hasRead ||= after < Infinity;
+          return page;
+        }
+        return (await copy.read(after)) ?? (own.retired ? this.#read(name, after, 0) : undefined);
       },
       watch: (wake) => {
         const own = this.#own.get(name.id);
@@ -76,13 +88,13 @@ export class RedisLogs implements Logs {
       },
       delete: async () => {
         this.#shared.discard(name.id);
-        await Promise.all([copy.delete(), this.items.remove(LOGS, name.id)]);
+        await Promise.all([copy.delete(), this.items.remove(LOG_PREFIX, name.id)]);
       },
     };
   }
 
   usage(): Promise<Usage> {
-    return this.items.ledgerOf(LOGS).settle();
+    return this.items.ledgerOf(LOG_PREFIX).settle();
   }
 
   /** Drops what this process holds. The caller removes the same logs from Redis. */
@@ -93,6 +105,7 @@ export class RedisLogs implements Logs {
 
   clear(): void {
     this.#copies.clear();
+    this.#shared.clear();
   }
 
   /** Stores what it can. A log that is still open reads as broken once its lease has run out. */
@@ -110,42 +123,62 @@ export class RedisLogs implements Logs {
     });
     this.#own.set(name.id, log);
     if (!this.#hearsNudges) this.#hearNudges();
-    if (!this.link.closed) this.#ticker ??= setInterval(() => this.#tick(), TICK_MS).unref();
+    if (!this.link.closed) this.#ticker ??= setInterval(() => void this.#tick(), TICK_MS).unref();
     return log;
   }
 
-  /** Redis names a log on this channel when another instance begins to read it, or removes it. */
+  /** Redis names a log on this channel when a reader elsewhere wants the rest, or it is removed. */
   #hearNudges(): void {
     this.#hearsNudges = true;
-    this.bus.subscribe(`writer:${this.#sender.instanceId}`, (name) => {
-      void this.#own.get(name.slice(LOGS.length + 1))?.flush();
+    const { ready } = this.bus.subscribe(`writer:${this.#sender.instanceId}`, (name) => {
+      void this.#own.get(name.slice(LOG_PREFIX.length + 1))?.flush();
     });
+    // A reader may have asked before the subscription began.
+    void ready.then(() => inSlices(this.#own.values(), (log) => void log.flush()));
   }
 
   /** One timer for all, so that the logs which are due share a command. */
-  #tick(): void {
+  async #tick(): Promise<void> {
     const instant = performance.now();
-    for (const log of this.#own.values()) log.tick(instant);
+    await inSlices(this.#own.values(), (log) => log.tick(instant));
     if (this.#own.size > 0) return;
     clearInterval(this.#ticker);
     this.#ticker = undefined;
   }
 
+  /** Reads from Redis, which may lack the last seconds of what the writer has told its followers. */
+  async #readBeside(news: News | undefined, name: LogName, after: number, hasRead: boolean) {
+    const heard = news?.latest;
+    const behind = heard && after < heard.last ? heard.last : 0;
+    // A newcomer cannot know what it has missed.
+    const wanted = hasRead || after === Infinity ? behind : Number.MAX_SAFE_INTEGER;
+    const page = await this.#read(name, after, wanted);
+    const ahead = page && page.epoch === heard?.epoch && page.last < after && after <= heard.last;
+    return ahead ? { ...page, last: after, next: after } : page;
+  }
+
   /** Readers that are woken together ask for the same page, and share one read of it. */
-  #read(name: LogName, after: number): Promise<LogPage | undefined> {
+  #read(name: LogName, after: number, wanted: number): Promise<LogPage | undefined> {
     const request = after + name.id;
     let page = this.#reads.get(request);
     if (page) return page;
     if (this.#reads.size === 0) process.nextTick(() => this.#reads.clear());
-    this.#reads.set(request, (page = this.#fetch(name, after)));
+    this.#reads.set(request, (page = this.#fetch(name, after, wanted)));
     return page;
   }
 
-  async #fetch({ owner, id }: LogName, after: number): Promise<LogPage | undefined> {
-    const names = [`${LOGS}:${id}`, `${LOGS}:${id}:content`];
+  /** If Redis has less than the `wanted` cursor, it asks the writer for the rest. */
+  async #fetch(
+    { owner, id }: LogName,
+    after: number,
+    wanted: number,
+  ): Promise<LogPage | undefined> {
     const shard = this.link.shardOf(owner);
     const cursor = after < Infinity && after;
-    const reply = await this.link.run<PageReply | 0>(shard, 'readLog', names, [cursor]);
+    const reply = await this.link.run<PageReply | 0>(shard, 'readLog', logKeys(id), [
+      cursor,
+      wanted,
+    ]);
     if (!Array.isArray(reply)) return undefined;
     const [epoch, state, first, last, next, chunks] = reply;
     return {
@@ -169,37 +202,46 @@ export class RedisLogs implements Logs {
   }
 
   #startFollowing(id: string): Following {
-    const subscription = this.bus.subscribe(`${LOGS}:${id}`, (text) => wakeAll(following, text));
-    const following: Following = { watchers: new Set(), subscription, news: undefined };
+    const subscription = this.bus.subscribe(`${LOG_PREFIX}:${id}`, (message) => {
+      following.news.hear(message);
+      following.heardAt = performance.now();
+      wakeAll(following);
+    });
+    const [news, polledAt] = [new News(), performance.now()];
+    const following: Following = { watchers: new Set(), subscription, news, polledAt, heardAt: 0 };
     // The log may change between a reader's first look and the start of the subscription.
     void subscription.ready.then(() => wakeAll(following));
     this.#followed.set(id, following);
-    if (!this.link.closed) this.#poll ??= setInterval(() => this.#pollAll(), POLL_MS).unref();
+    if (!this.link.closed)
+      this.#poll ??= setInterval(() => void this.#pollAll(), POLL_STEP_MS).unref();
     return following;
   }
 
   /** One timer for all, so that their reads share a command. */
-  #pollAll(): void {
-    for (const following of this.#followed.values()) wakeAll(following);
+  async #pollAll(): Promise<void> {
+    const instant = performance.now();
+    await inSlices(this.#followed.values(), (following) => {
+      const { polledAt, heardAt } = following;
+      const dueAt = Math.min(Math.max(polledAt, heardAt) + POLL_MS, polledAt + BUSY_POLL_MS);
+      if (instant + POLL_STEP_MS / 2 < dueAt) return;
+      following.polledAt = instant;
+      wakeAll(following);
+    });
     if (this.#followed.size > 0) return;
     clearInterval(this.#poll);
     this.#poll = undefined;
   }
 }
 
-function wakeAll(following: Following, announcement = ''): void {
-  following.news = announcement ? parseNews(announcement) : undefined;
-  for (const wake of following.watchers) wake();
+/** Lets the event loop turn now and then, so that thousands of streams hold up no request. */
+async function inSlices<Item>(items: Iterable<Item>, act: (item: Item) => void): Promise<void> {
+  let count = 0;
+  for (const item of items) {
+    act(item);
+    if (++count % MAX_BATCH_OPERATIONS === 0) await setImmediate();
+  }
 }
 
-/** A line of figures, which ends with the chunks' lengths in bytes, and then the chunks. */
-function parseNews(announcement: string): Following['news'] {
-  const lineEnd = announcement.indexOf('\n');
-  const [epoch = '', state, ...figures] = announcement.slice(0, lineEnd).split(' ');
-  const [first = 0, after = 0, last = 0, ...lengths] = figures.map(Number);
-  const bytes = Buffer.from(announcement.slice(lineEnd + 1));
-  let at = 0;
-  const chunks = lengths.map((length) => bytes.subarray(at, (at += length)));
-  const page = { epoch, state: state as LogPage['state'], first, last, chunks, next: last };
-  return { after, page };
+function wakeAll({ watchers }: Following): void {
+  for (const wake of watchers) wake();
 }

@@ -1,68 +1,69 @@
-import type { LogTerms, LogWriter } from '../contract.js';
+import { type LogTerms, type LogWriter, PAGE_BYTES } from '../contract.js';
 import type { LogCopy } from '../memory/logs.js';
 import type { LogName, LogSender } from './log-sender.js';
 import { LEASE_MS, MAX_OUTAGE_MS } from './lua/logs.js';
+import { isShortText } from './news.js';
+import { SerialJob } from './serial-job.js';
 
-/** How often a log is written while another instance follows it. */
-export const TICK_MS = 40;
-/** How often it is written while none does, and how soon a failed write is tried again. */
-const UNFOLLOWED_MS = 250;
-const RENEWAL_MS = LEASE_MS * 0.4;
+/** How often followers on other instances are sent what is new. */
+export const TICK_MS = 70;
+/** How often it is stored, which renews its lease, unless a page is waiting or a reader asks. */
+const STORE_MS = LEASE_MS * 0.4;
+const RETRY_MS = 250;
 
 /**
  * A log with one writer, in that writer's process. Appends go to a copy in memory, which serves
  * readers here at once. Redis is brought up to date from that copy, one page at a time.
+ * Storing costs several times what a message does, so in between, followers get messages alone.
  */
 export class OwnLog implements LogWriter {
-  /** `ending` takes no more appends. In `stored`, Redis needs nothing more from this process. */
-  #phase: 'open' | 'ending' | 'stored' = 'open';
+  /** `ending` takes no more appends. Once `retired`, it is stored, removed or given up. */
+  #phase: 'open' | 'ending' | 'retired' = 'open';
   /** The cursor up to which Redis has the log. */
   #sent = 0;
-  #behind = true;
+  /** About how much has been appended since the copy was last read. */
+  #waiting = 0;
+  /** The cursor up to which it has been stored, or sent to followers. */
+  #told = 0;
+  #untold = false;
+  #failed = false;
   #followed = false;
   #triedAt = 0;
   #answeredAt = performance.now();
   #readers = 0;
-  #sends = 0;
-  #running: Promise<unknown> = Promise.resolve();
-  #next: Promise<void> | undefined;
-  #brokenWhenStored = false;
+  readonly #sending = new SerialJob(
+    () => this.#catchUp(),
+    () => (this.#failed = true),
+  );
+  #brokenWhenRetired = false;
 
   constructor(
     private readonly name: LogName,
     private readonly terms: LogTerms,
     private readonly copy: LogCopy,
     private readonly sender: LogSender,
-    private readonly onStored: () => void,
+    private readonly onRetired: () => void,
   ) {
     void this.flush();
   }
 
-  get stored(): boolean {
-    return this.#phase === 'stored';
+  get retired(): boolean {
+    return this.#phase === 'retired';
   }
 
   get broken(): boolean {
-    return this.stored ? this.#brokenWhenStored : this.copy.broken;
+    return this.retired ? this.#brokenWhenRetired : this.copy.broken;
   }
 
   append(chunk: string | Uint8Array): void {
     if (this.#phase !== 'open') return;
     this.copy.append(chunk);
-    this.#behind = true;
+    this.#waiting += chunk.length + 1;
+    this.#untold = true;
   }
 
   flush(): Promise<void> {
-    if (this.#next) return this.#next;
-    this.#sends += 1;
-    const next = this.#running.then(() => {
-      this.#next = undefined;
-      return this.#catchUp();
-    });
-    this.#running = next
-      .catch(() => ([this.#behind, this.#followed] = [true, false]))
-      .then(() => (this.#sends -= 1));
-    return (this.#next = next);
+    return this.#sending.run();
   }
 
   async end(): Promise<void> {
@@ -79,41 +80,50 @@ export class OwnLog implements LogWriter {
   hold(): () => void {
     this.#readers += 1;
     return () => {
-      if (--this.#readers === 0 && this.stored) this.copy.drop();
+      if (--this.#readers === 0 && this.retired) this.copy.drop();
     };
   }
 
   tick(instant: number): void {
-    if (this.#sends > 0) return;
-    if (this.#phase === 'ending' || this.copy.broken) {
-      if (instant - this.#answeredAt > MAX_OUTAGE_MS) return this.#retire();
-      this.#behind = true;
-    }
-    const period = this.#behind ? (this.#followed ? TICK_MS : UNFOLLOWED_MS) : RENEWAL_MS;
-    // By whole periods of the clock, so that logs fall due together.
-    const due = Math.floor(instant / period) > Math.floor(this.#triedAt / period);
-    if (due || (this.#behind && this.#followed)) void this.flush();
+    if (!this.#sending.idle) return;
+    const over = this.#phase === 'ending' || this.copy.broken;
+    if (over && instant - this.#answeredAt > MAX_OUTAGE_MS) return this.#retire();
+    const period = over || this.#failed ? RETRY_MS : STORE_MS;
+    const due = instant - this.#triedAt >= period;
+    if (due || (this.#waiting > PAGE_BYTES && !this.#failed)) void this.flush();
+    else if (this.#followed && this.#untold && !this.#failed) this.#tell();
+  }
+
+  #tell(): void {
+    const page = this.copy.read(this.#told);
+    this.#untold = false;
+    if (page.state === 'open' && page.chunks.length === 0) return;
+    const isWhole = page.state === 'open' && page.first <= this.#told && page.next === page.last;
+    if (!isWhole || !isShortText(page.chunks)) return void this.flush();
+    this.sender.announce(this.name, page, this.#told);
+    this.#told = page.next;
   }
 
   /** Sends all that the copy holds now. With nothing to send, it renews the lease. */
   async #catchUp(): Promise<void> {
     const { copy } = this;
     const goal = copy.read(Infinity).last;
-    while (!this.stored) {
+    while (!this.retired) {
       const { epoch, first, last, chunks, next } = copy.read(this.#sent);
       const from = Math.max(this.#sent, first);
       const ends = this.#phase === 'ending' && next === last;
       const state = copy.broken ? 'broken' : ends ? 'ended' : 'open';
-      this.#behind = next < last;
+      this.#waiting = last - next;
       this.#triedAt = performance.now();
-      const piece = { epoch, chunks, state, from, skipped: from - this.#sent } as const;
+      const piece = { epoch, chunks, state, position: from, skipped: from - this.#sent } as const;
       const receipt = await this.sender.send(this.name, this.terms, piece);
       this.#answeredAt = performance.now();
+      this.#failed = false;
 
       if (!receipt) copy.drop();
       if (receipt?.state !== 'open') return this.#retire();
       // After a failover Redis may hold less than it did, and is sent the rest again.
-      this.#sent = receipt.last;
+      this.#sent = this.#told = receipt.last;
       this.#followed = receipt.followed;
       copy.keepFrom(this.#sent);
       if (this.#sent >= goal && state === 'open') return;
@@ -121,10 +131,10 @@ export class OwnLog implements LogWriter {
   }
 
   #retire(): void {
-    this.#brokenWhenStored = this.copy.broken;
-    this.#phase = 'stored';
+    this.#brokenWhenRetired = this.copy.broken;
+    this.#phase = 'retired';
     void this.copy.end();
-    this.onStored();
+    this.onRetired();
     if (this.#readers === 0) this.copy.drop();
   }
 }

@@ -16,13 +16,14 @@ import {
   nameOf,
   newVersion,
   parseOrigin,
+  quoted,
   wholeTtl,
 } from './encoding.js';
 import { type Items, type Removed, sessionIndex } from './items.js';
 import type { Ledger } from './ledger.js';
 import type { Link } from './link.js';
 
-/** What a record costs in Redis with its accounts, apart from its text. */
+/** What a record costs in Redis with its entry in the ledger, apart from its text. */
 const BYTES_PER_RECORD = 1000;
 /** More than any record's length, for a share that counts entries. */
 const ANY_LENGTH = 2 ** 40;
@@ -31,7 +32,7 @@ const ANY_LENGTH = 2 ** 40;
 type WriteReply = number | [status: Buffer, detail?: Buffer, stamp?: number];
 
 export class RedisRecords implements Records {
-  readonly #share: string;
+  readonly #prefix: string;
   readonly #ledger: Ledger;
 
   constructor(
@@ -40,13 +41,13 @@ export class RedisRecords implements Records {
     name: string,
     private readonly limits: ShareLimits,
   ) {
-    this.#share = `${encodeURIComponent(name)}:record`;
-    this.#ledger = items.ledgerOf(this.#share);
+    this.#prefix = `${encodeURIComponent(name)}:record`;
+    this.#ledger = items.ledgerOf(this.#prefix);
     this.#ledger.limits = limits;
   }
 
   async read(owner: string, key: string): Promise<Fields | undefined> {
-    const names = [`${this.#share}:${nameOf(owner, key)}`];
+    const names = [`${this.#prefix}:${nameOf(owner, key)}`];
     const found = await this.link.run<[Buffer] | 0>(this.link.shardOf(owner), 'read', names);
     return Array.isArray(found) ? decodeRecord(found[0]) : undefined;
   }
@@ -62,11 +63,11 @@ export class RedisRecords implements Records {
   async delete(owner: string, key: string, _now: number, when?: FieldIs): Promise<boolean> {
     const id = nameOf(owner, key);
     const shard = this.link.shardOf(owner);
-    const names = [`${this.#share}:${id}`];
+    const names = [`${this.#prefix}:${id}`];
     const reply = await this.link.run<Removed>(shard, 'delete', names, [conditionOf(when)]);
     if (!Array.isArray(reply)) return false;
     this.#ledger.note({ id, stamp: Number(reply[0]) });
-    this.items.unlist(this.#share, id, reply[1]);
+    this.items.unlist(this.#prefix, id, reply[1]);
     return true;
   }
 
@@ -89,25 +90,31 @@ export class RedisRecords implements Records {
   }
 
   async #write(owner: string, key: string, change: Change): Promise<Written> {
-    const { set = {}, pinned = false, session, maxPerSession: max = Infinity } = change;
-    const share = this.#share;
+    const { set, merge } = planOf(change);
+    const { pinned = false, session, maxPerSession: max = Infinity } = change;
+    const prefix = this.#prefix;
     const id = nameOf(owner, key);
     const version = newVersion();
     const ttlMs = wholeTtl(change.ttlMs);
     const sent = encodeRecord(headOf(version, pinned ? 'P' : '-', change), set);
     const overhead = BYTES_PER_RECORD + id.length;
-    const names = [`${share}:${id}`];
+    const names = [`${prefix}:${id}`];
     if (session !== undefined) names.push(sessionIndex(owner, session));
+    const { when = false } = change;
+    const length = Buffer.byteLength(sent);
+    const [room, credit] = this.#roomFor(owner, overhead);
+    // What differs from one write to the next is kept out of the parameters, which many then share.
+    const values = typeof when === 'object' ? [sent, conditionOf(when) as string] : [sent];
     const parameters = [
-      conditionOf(change.when),
+      typeof when === 'object' ? 'line' : when,
       String(ttlMs),
-      ...this.#roomFor(owner, overhead),
       session !== undefined,
       max < Infinity && max,
-      mergeOf(change),
+      merge,
     ];
+    if (merge || length > room) parameters.push(room, credit);
     const shard = this.link.shardOf(owner);
-    const reply = await this.link.run<WriteReply>(shard, 'write', names, parameters, [sent]);
+    const reply = await this.link.run<WriteReply>(shard, 'write', names, parameters, values);
 
     const [status, detail, stamp] = Array.isArray(reply) ? reply : ['written', undefined, reply];
     switch (String(status)) {
@@ -115,18 +122,23 @@ export class RedisRecords implements Records {
         return { outcome: 'full' };
       case 'unmet':
         return { outcome: 'unmet', fields: detail && decodeRecord(detail) };
-      case 'origin':
+      case 'other-origin':
+        // A record keeps the session and tenant that created it, so it is sent again under those.
         return this.#write(owner, key, { ...change, ...parseOrigin(detail!) });
       case 'crowded':
-        this.items.noteCrowded(share, { owner, session: session!, max, newest: id });
+        // It has been written, and its session is now past its cap.
+        this.items.noteCrowded(prefix, { owner, session: session!, max, newest: id });
     }
     const merged = detail?.length ? detail : undefined;
-    const bytes = overhead + Buffer.byteLength(merged ?? sent);
+    const bytes = overhead + (merged?.length ?? length);
     this.#ledger.note({ owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned });
     return { outcome: 'written', fields: merged ? decodeRecord(merged) : set };
   }
 
-  /** How long the record may be, and what a pinned one that it replaces frees beyond its length. */
+  /**
+   * How long the record may be, and what a pinned one that it replaces frees beyond its length.
+   * Redis checks only a length, so in a share that counts entries either any length fits or none.
+   */
   #roomFor(owner: string, overhead: number): [room: number, credit: number] {
     const room = this.#ledger.roomFor(owner);
     if (this.limits.maxBytes !== undefined) return [room - overhead, overhead];
@@ -138,13 +150,23 @@ function conditionOf(when: Change['when']): string | false {
   return typeof when === 'object' ? `\n${lineOf(when.field, when.is)}` : (when ?? false);
 }
 
-/** False where the record that is sent is the whole result, so that Redis need not look into it. */
-function mergeOf({ when, replace, remove = [], add }: Change): object | false {
-  if ((replace || when === 'absent') && !add) return false;
-  const amounts = Object.entries(add ?? {}).map(([name, amount]) => [JSON.stringify(name), amount]);
-  return {
-    replace,
-    remove: remove.map((name) => JSON.stringify(name)),
-    add: Object.fromEntries(amounts),
-  };
+/**
+ * The fields to send, and what Redis must do to the stored ones before it adds them: remove some,
+ * and add to others. With no `merge` they are the whole result, and Redis need not look into them.
+ */
+function planOf({ when, replace, remove = [], set = {}, add }: Change) {
+  const afresh = replace || when === 'absent';
+  const amounts: [name: string, amount: number][] = [];
+  for (const [name, amount] of add ? Object.entries(add) : []) {
+    const start = Object.hasOwn(set, name)
+      ? set[name]
+      : afresh || remove.includes(name)
+        ? 0
+        : undefined;
+    if (start === undefined) amounts.push([quoted(name), amount]);
+    else set = { ...set, [name]: (typeof start === 'number' ? start : 0) + amount };
+  }
+  if (afresh) return { set, merge: false };
+  const gone = new Set([...remove, ...Object.keys(set)]);
+  return { set, merge: { remove: Array.from(gone, quoted), add: Object.fromEntries(amounts) } };
 }

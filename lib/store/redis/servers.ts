@@ -37,7 +37,8 @@ export class Servers {
   readonly #byAddress = new Map<string | undefined, Server>();
   /** Those that have failed a probe too, so that one late command is not reported as an outage. */
   readonly #lost = new Set<Server>();
-  #warnedAt = -Infinity;
+  /** By trouble, so that a full store does not hide an outage. */
+  readonly #warnedAt = new Map<string, number>();
 
   constructor(
     driver: Driver,
@@ -51,8 +52,7 @@ export class Servers {
     return this.#serverOf(shard).outage;
   }
 
-  /** One shard on each server. */
-  async samples(): Promise<Shard[]> {
+  async oneShardPerServer(): Promise<Shard[]> {
     // A client may not know its Cluster's nodes before its first command.
     await this.run(this.shards[0]!, PROBE, [this.shards[0]!.root], []);
     return [...new Map(this.shards.map((shard) => [this.#serverOf(shard), shard])).values()];
@@ -75,7 +75,7 @@ export class Servers {
         settle();
         // Only its text: ioredis attaches the command's arguments, which are callers' data.
         const reason = cause.message || cause.constructor.name;
-        reject(this.failed(shard, reason, performance.now() - startedAt));
+        reject(this.reportFailure(shard, reason, performance.now() - startedAt));
       };
       // If it was this process that stalled, the reply is there to be read before the immediate.
       const giveUp = () => {
@@ -92,8 +92,8 @@ export class Servers {
   }
 
   /** Looks into a failure that may be the server's own, and gives the error for the caller. */
-  failed(shard: Shard, reason: string, waitedMs = 0): StoreUnavailableError {
-    const error = this.unavailable(reason);
+  reportFailure(shard: Shard, reason: string, waitedMs = 0): StoreUnavailableError {
+    const error = this.warnOf('Redis is unavailable', reason);
     const server = this.#serverOf(shard);
     // A prompt refusal costs a request no time, and leaves nothing in the client's queue.
     if (waitedMs < this.timeoutMs / 10 || server.outage) {
@@ -111,10 +111,11 @@ export class Servers {
   }
 
   /** The error for the caller. Parts carry on without the store, so this also tells the operator. */
-  unavailable(reason: string): StoreUnavailableError {
-    const error = new StoreUnavailableError(`Redis is unavailable: ${reason}`);
-    if (!this.closed && performance.now() - this.#warnedAt > WARNING_INTERVAL_MS) {
-      this.#warnedAt = performance.now();
+  warnOf(trouble: string, reason: string): StoreUnavailableError {
+    const error = new StoreUnavailableError(`${trouble}: ${reason}`);
+    const warnedAt = this.#warnedAt.get(trouble) ?? -Infinity;
+    if (!this.closed && performance.now() - warnedAt > WARNING_INTERVAL_MS) {
+      this.#warnedAt.set(trouble, performance.now());
       warn(error.code, error.message);
     }
     return error;
@@ -191,10 +192,11 @@ export class Servers {
   }
 
   #setLost(server: Server, lost: boolean): void {
-    const before = this.#lost.size > 0;
+    const anyWasLost = this.#lost.size > 0;
     if (lost) this.#lost.add(server);
     else this.#lost.delete(server);
-    if (this.closed || before === this.#lost.size > 0) return;
+    const anyIsLost = this.#lost.size > 0;
+    if (this.closed || anyWasLost === anyIsLost) return;
     for (const listener of this.outageListeners) listener(lost ? 'lost' : 'regained');
   }
 }

@@ -1,4 +1,4 @@
-import type { LogPage, LogTerms, LogWriter } from '../contract.js';
+import { type LogPage, type LogTerms, type LogWriter, PAGE_BYTES } from '../contract.js';
 import { Events, MAX_BURST_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG } from '../memory/logs.js';
 import { reaches } from '../owner.js';
@@ -22,6 +22,8 @@ interface Queue {
   readonly events: Events;
   /** The cursor in `events` up to which they have been put into pieces. */
   taken: number;
+  /** How many events found no room in any queue. The next piece shows them as a gap. */
+  lost: number;
   /** The state that the log is to have after these events. */
   state: LogPage['state'];
   /** Stays the same until Redis has answered for it, so that Redis knows a repeat. */
@@ -47,19 +49,26 @@ export class SharedLogs {
   ) {}
 
   open(name: LogName, terms: LogTerms): LogWriter {
-    let refused = false;
+    let lost = 0;
+    const queueWithin = (room: number) => {
+      const queue = this.#queueOf(name, terms, room);
+      if (!queue) return undefined;
+      queue.lost += lost;
+      lost = 0;
+      return queue;
+    };
     const flush = async (state: LogPage['state']) => {
-      const queue = refused ? undefined : this.#queueOf(name, terms);
-      refused = false;
-      if (!queue) throw this.link.unavailable('too much is waiting to be written (maxLogBytes)');
+      // An end is small, and readers would wait for ever without it, so it has room of its own.
+      const queue = queueWithin(this.maxBytes * (state === 'open' ? 1 : 2));
+      if (!queue) throw this.link.full('too much is waiting to be written (maxLogBytes)');
       if (queue.state === 'open') queue.state = state;
       await this.#flush(queue);
     };
     return {
       broken: false,
       append: (chunk) => {
-        const queue = this.#queueOf(name, terms);
-        if (!queue) refused = true;
+        const queue = queueWithin(this.maxBytes);
+        if (!queue) lost += 1;
         else if (queue.state === 'open') this.#append(queue, chunk);
       },
       flush: () => flush('open'),
@@ -81,6 +90,10 @@ export class SharedLogs {
     for (const { resolve } of queue.flushes.splice(0)) resolve();
   }
 
+  clear(): void {
+    for (const id of this.#queues.keys()) this.discard(id);
+  }
+
   dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     for (const { name, terms } of this.#queues.values()) {
       const matches = name.owner === owner && (session === undefined || terms.session === session);
@@ -88,15 +101,16 @@ export class SharedLogs {
     }
   }
 
-  #queueOf(name: LogName, terms: LogTerms): Queue | undefined {
+  #queueOf(name: LogName, terms: LogTerms, room: number): Queue | undefined {
     let queue = this.#queues.get(name.id);
     if (queue) return Object.assign(queue, { terms });
-    if (this.#weight > this.maxBytes) return undefined;
+    if (this.#weight > room) return undefined;
     queue = {
       name,
       terms,
       events: new Events(),
       taken: 0,
+      lost: 0,
       state: 'open',
       piece: undefined,
       flushes: [],
@@ -114,7 +128,9 @@ export class SharedLogs {
   #append(queue: Queue, chunk: string | Uint8Array): void {
     const { events, terms } = queue;
     events.append(chunk);
-    const room = this.maxBytes - this.#weight + queue.weight;
+    // Busy streams get only half of the room, so that a quiet one always finds a page.
+    const free = this.maxBytes - this.#weight + queue.weight;
+    const room = Math.max(free - this.maxBytes / 2, Math.min(free, PAGE_BYTES));
     events.trim(Math.min(terms.maxBytes + MAX_BURST_BYTES, room));
     this.#weigh(queue);
   }
@@ -153,17 +169,19 @@ export class SharedLogs {
     const stored = ({ upTo, state }: Goal) =>
       upTo <= queue.taken && (state === 'open' || state === piece.state);
     while (queue.flushes[0] && stored(queue.flushes[0])) queue.flushes.shift()!.resolve();
-    if (stored({ upTo: queue.events.last, state: queue.state })) this.discard(queue.name.id);
+    const finished = stored({ upTo: queue.events.last, state: queue.state }) && queue.lost === 0;
+    if (finished) this.discard(queue.name.id);
   }
 
   #takePiece(queue: Queue): Piece {
     const { events } = queue;
     const from = Math.max(queue.taken, events.first);
-    const skipped = from - queue.taken;
+    const skipped = from - queue.taken + queue.lost;
+    queue.lost = 0;
     const { chunks, next } = events.read(from);
     queue.taken = next;
     const state = next === events.last ? queue.state : 'open';
-    return { epoch: newVersion(), chunks, state, skipped, number: ++this.#pieces };
+    return { epoch: newVersion(), chunks, state, skipped, position: ++this.#pieces };
   }
 
   #retryLater(queue: Queue): void {

@@ -3,36 +3,36 @@ import type { Link } from '../link.js';
 import { FormerKeys } from './keys.js';
 import { Migration } from './migration.js';
 
-/** These shares have kept their names and keys. */
+/** These shares have kept their names, and their records' keys. */
 const UNCHANGED_SHARES = new Set(['harness', 'calls']);
 
 /**
  * Makes a store of format 2 answer for what release 0.1.0 left in format 1. Each record or counter
- * is copied just before it is first used. Once the last such key has expired, nothing here runs.
+ * is copied just before it is first used. Once the last such key has expired, no command is spent on it.
  */
 export function withFormat1(store: Store, link: Link, prefix: string): Store {
   const keys = new FormerKeys(link, prefix);
   const migration = new Migration(store, keys);
 
   /** Does `first` ahead of the operation, for as long as there is anything to bring over. */
-  function after<Result>(first: () => Promise<unknown>, operation: () => Promise<Result>) {
+  function withMigration<Result>(first: () => Promise<unknown>, operation: () => Promise<Result>) {
     return migration.done ? operation() : migration.run(first).then(operation);
   }
 
   const { counters } = store;
   const upgradedCounters: Counters = {
     charge: (charge, now) =>
-      after(
+      withMigration(
         () => migration.adoptCounters(charge, now),
         () => counters.charge(charge, now),
       ),
     dropSession: (owner, session) =>
-      after(
+      withMigration(
         () => keys.dropCounters(owner, session),
         () => counters.dropSession(owner, session),
       ),
     drop: (owner, matches) =>
-      after(
+      withMigration(
         () => migration.dropCounters(owner, matches),
         () => counters.drop(owner, matches),
       ),
@@ -46,13 +46,13 @@ export function withFormat1(store: Store, link: Link, prefix: string): Store {
     const all = (owner?: string) => () => migration.adoptShare(share, records, owner);
     return {
       read: (owner, key, ...rest) =>
-        after(one(owner, key), () => records.read(owner, key, ...rest)),
+        withMigration(one(owner, key), () => records.read(owner, key, ...rest)),
       write: (owner, key, ...rest) =>
-        after(one(owner, key), () => records.write(owner, key, ...rest)),
+        withMigration(one(owner, key), () => records.write(owner, key, ...rest)),
       delete: (owner, key, ...rest) =>
-        after(one(owner, key), () => records.delete(owner, key, ...rest)),
-      list: (owner, ...rest) => after(all(owner), () => records.list(owner, ...rest)),
-      usage: (now) => after(all(), () => records.usage(now)),
+        withMigration(one(owner, key), () => records.delete(owner, key, ...rest)),
+      list: (owner, ...rest) => withMigration(all(owner), () => records.list(owner, ...rest)),
+      usage: (now) => withMigration(all(), () => records.usage(now)),
     };
   }
 
@@ -64,12 +64,12 @@ export function withFormat1(store: Store, link: Link, prefix: string): Store {
       return UNCHANGED_SHARES.has(share) ? upgraded(share, records) : records;
     },
     dropSession: (owner, session, tenant) =>
-      after(
+      withMigration(
         () => migration.dropSession(owner, session),
         () => store.dropSession(owner, session, tenant),
       ),
     clear: () =>
-      after(
+      withMigration(
         () => keys.clear(),
         () => store.clear(),
       ),

@@ -1,6 +1,6 @@
 import type { Fields } from '../../contract.js';
 import { isPrincipalOwner } from '../../owner.js';
-import { nameOf } from '../encoding.js';
+import { nameOf, ownerPrefix } from '../encoding.js';
 import type { Link } from '../link.js';
 import { script } from '../lua/script.js';
 import { hashOf } from '../shards.js';
@@ -16,7 +16,9 @@ if call('HEXISTS', KEYS[1], '${ADOPTED}') == 1 then return { 0, {} } end
 return { call('PTTL', KEYS[1]), call('HGETALL', KEYS[1]) }`);
 const MARK = script(`
 if call('EXISTS', KEYS[1]) == 1 then call('HSET', KEYS[1], '${ADOPTED}', '1') end`);
-const TAKE = script(`return { call('PTTL', KEYS[1]), tonumber(call('GETDEL', KEYS[1])) or 0 }`);
+const TAKE = script(`
+local ttlMs = call('PTTL', KEYS[1])
+return { ttlMs, ttlMs <= tonumber(ARGV[2]) and tonumber(call('GETDEL', KEYS[1])) or 0 }`);
 
 export interface FormerRecord {
   fields: Fields;
@@ -59,10 +61,17 @@ export class FormerKeys {
     };
   }
 
-  /** Deletes the counter, so that of all the instances that ask, one gets its count. */
-  async takeCounter(owner: string, session: string | undefined, key: string) {
+  /**
+   * Deletes the counter, so that of all the instances that ask, one gets its count. One that has
+   * more than `windowMs` left is another guard's, which has been moved in the same deploy, and stays.
+   */
+  async takeCounter(owner: string, session: string | undefined, key: string, windowMs = 2 ** 53) {
     const name = `${this.#rootOf(owner)}counter:${nameOf(owner, session, key)}`;
-    const [ttlMs, count] = await this.link.evaluate<[number, number]>(TAKE, [name]);
+    const [ttlMs, count] = await this.link.evaluate<[number, number]>(
+      TAKE,
+      [name],
+      [`${windowMs}`],
+    );
     return { ttlMs: Number(ttlMs), count: Number(count) };
   }
 
@@ -93,7 +102,7 @@ export class FormerKeys {
       owner !== undefined && isPrincipalOwner(owner) ? owner : undefined,
       session,
     );
-    const start = owner === undefined ? '' : nameOf(owner).slice(0, -1);
+    const start = owner === undefined ? '' : ownerPrefix(owner);
     const roots = owner === undefined ? this.#roots : [this.#rootOf(owner)];
     await Promise.all(
       roots.map((root) => this.#dropListed(`${root}counters:${list}`, `${root}counter:`, start)),

@@ -144,6 +144,7 @@ export class Migration implements Upgrade {
 
   async dropCounters(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
     for await (const [session, formerKey] of this.keys.counters(owner)) {
+      // Format 1 had a letter for the kind, the guard, and then any agent or key after a tab.
       const [, kind, guard = '', rest = ''] = /^(.)([^\t]*)(.*)$/s.exec(formerKey)!;
       const id = this.#guardOf(guard);
       if (id && matches({ session, key: `${kind}${id}\t${rest}` }))
@@ -156,14 +157,19 @@ export class Migration implements Upgrade {
   }
 
   async #adoptCounter(charge: Charge, { session, key }: CounterName, now: number): Promise<void> {
-    // A key with a calendar period between its tabs does not match, and had no forerunner.
+    // `flood/meter.ts` lays out the key. One with a calendar period between its tabs does not
+    // match, and had no forerunner.
     const [, kind, id = '', rest = ''] = /^(.)([^\t]*)\t(\t.*)?$/s.exec(key) ?? [];
     const guard = this.#formerGuards.get(id);
     if (guard === undefined) return;
     const { owner, windowMs } = charge;
-    const { count, ttlMs } = await this.keys.takeCounter(owner, session, `${kind}${guard}${rest}`);
-    // A longer window was another guard's, which has been moved in the same deploy.
-    if (count === 0 || ttlMs > windowMs) return;
+    const { count, ttlMs } = await this.keys.takeCounter(
+      owner,
+      session,
+      `${kind}${guard}${rest}`,
+      windowMs,
+    );
+    if (count === 0) return;
     const spent = {
       owner,
       session,
@@ -172,6 +178,7 @@ export class Migration implements Upgrade {
       limit: Infinity,
       windowMs: ttlMs,
       ceiling: undefined,
+      quota: charge.quota && key === (charge.ceiling ?? charge).key,
     };
     await this.store.counters.charge(spent, now);
   }

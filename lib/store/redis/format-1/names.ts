@@ -9,11 +9,11 @@ const DOUBTFUL =
   /(?:^|[-_])(?:auth|token|secret|password|credentials?|jwt|oidc|principal|(?:app|client|private)[-_]?key)(?:$|[-_])/;
 const LOOKALIKE = /[cx]srf|forgery|verification|captcha|waf|idempoten|^(?:sec|proxy)-/;
 
-type Fields = { [name: string]: Fields | undefined };
+type Nested = { [name: string]: Nested | undefined };
 
 /** The request's owner in format 1, or undefined if that was its principal, as it is today. */
 export function formerOwnerOf(req: IncomingMessage): string | undefined {
-  const { user, auth, sessionID } = req as unknown as Fields;
+  const { user, auth, sessionID } = req as unknown as Nested;
   const { sub, payload, extra } = auth ?? {};
   const principals = [user?.id, user?._id, user?.sub, sub, payload?.sub, extra?.sub, extra?.userId];
   if (principals.some((id) => id !== undefined && id !== null)) return undefined;

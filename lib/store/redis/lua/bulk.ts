@@ -9,17 +9,17 @@ export const TOO_LARGE = 'TOOLARGE ';
 /** Each piece keeps its transfer for this long. */
 const TRANSFER_MS = 60_000;
 
-/** An operation calls these before it changes anything, since it may be run again with more room. */
+/** An operation that these turn away is run again, so all that it did before must be safe to repeat. */
 export const REPLIES = `
 local allowance, transfer, spilled
 
-local function makeRoom(length)
+local function requireAllowance(length)
   if length > allowance and not transfer then error('${TOO_LARGE}' .. whole(length), 0) end
 end
 
 -- What stands in a reply for these bytes: themselves, or false if they are to be fetched in pieces.
 local function outgoing(bytes)
-  makeRoom(#bytes)
+  requireAllowance(#bytes)
   if #bytes <= allowance then return bytes end
   call('SET', transfer, bytes, 'PX', '${TRANSFER_MS}')
   spilled = #bytes
@@ -42,7 +42,7 @@ function ops.download(k, _, from, length, last)
   return piece
 end
 
-function ops.roomy(k, v, name, ...)
+function ops.withLargeReply(k, v, name, ...)
   allowance = ${PIECE_BYTES}
   return ops[name](k, v, ...)
 end
@@ -55,7 +55,7 @@ function ops.transfer(k, _, lengths, name, ...)
   end
   if at ~= #uploaded then error('a transfer was cut off', 0) end
   transfer, spilled = KEYS[k], 0
-  local result = ops.roomy(k + 1, v, name, ...)
+  local result = ops.withLargeReply(k + 1, v, name, ...)
   return { spilled, result or 0 }
 end
 `;

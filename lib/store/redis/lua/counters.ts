@@ -1,7 +1,7 @@
 /**
  * A counter is a string of four doubles: the end of its window, the stamp that opened it, what has
  * been spent, and how many calls it has refused. Only its first charge in a window touches the
- * indexes, which score counters by the ends of their windows.
+ * indexes, which score counters by the ends of their windows. Uses `ITEMS`.
  */
 export const COUNTERS = `
 local function windowOf(key, windowMs)
@@ -20,7 +20,7 @@ local function setWindow(key, resetAt, id, count, refusals)
 end
 
 local function enter(index, key, resetAt)
-  call('ZADD', index, whole(resetAt), nameOf(key))
+  call('ZADD', index, whole(resetAt), nameIn(key))
   keepUntil(index, resetAt)
 end
 
@@ -42,6 +42,7 @@ end
 -- Keys: the counter's index and the counter, the same two of its ceiling if it has one, and its
 -- session's index if it has one. Gives 0 if there is no room.
 function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCounters)
+  onlyOnce()
   local index, counter = KEYS[k], KEYS[k + 1]
   local ceilingIndex, ceiling = ceilingLimit and KEYS[k + 2], ceilingLimit and KEYS[k + 3]
   local resetAt, id, count, refusals = windowOf(counter, windowMs)
@@ -55,7 +56,11 @@ function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCou
     local needed = opensCeiling and ceilingIndex == index and 2 or 1
     local fits = id > 0 or roomIn(index, maxCounters) >= needed
     -- Others can fill the counters' room, and that must not stop a quota from counting.
-    if not fits and (not ceiling or ceilingIndex == index) then return 0 end
+    if not fits and (not ceiling or ceilingIndex == index) then
+      -- The instance counts this call by itself, but a ceiling that is held here must still see it.
+      if ceilingId > 0 then setWindow(ceiling, ceilingResetAt, ceilingId, total + cost, 0) end
+      return 0
+    end
     if opensCeiling and roomIn(ceilingIndex, maxCounters) < 1 then return 0 end
 
     if fits and id == 0 then
@@ -81,12 +86,13 @@ end
 function ops.dropCounter(k, _, indexCount)
   call('DEL', KEYS[k])
   for at = k + 1, k + indexCount do
-    shrink('ZREM', KEYS[at], nameOf(KEYS[k]))
+    shrink('ZREM', KEYS[at], nameIn(KEYS[k]))
     rooms[KEYS[at]] = nil
   end
 end
 
 function ops.refund(k, _, indexCount, chargedId, amount)
+  onlyOnce()
   local resetAt, id, count, refusals = windowOf(KEYS[k], 0)
   if id ~= chargedId then return end
   if count > amount then setWindow(KEYS[k], resetAt, id, count - amount, refusals)
@@ -95,10 +101,9 @@ end
 
 -- Gives the next cursor, and the names on this page that start with the text.
 function ops.scanCounters(k, _, cursor, start)
-  local page, names = call('ZSCAN', KEYS[k], cursor, 'COUNT', 1000), {}
-  for at = 1, #page[2], 2 do
-    if page[2][at]:sub(1, #start) == start then names[#names + 1] = page[2][at] end
-  end
+  local pattern = start:gsub('%p', '\\\\%0') .. '*'
+  local page, names = call('ZSCAN', KEYS[k], cursor, 'MATCH', pattern, 'COUNT', '1000'), {}
+  for at = 1, #page[2], 2 do names[#names + 1] = page[2][at] end
   return { page[1], names }
 end
 

@@ -1,11 +1,16 @@
 /** How many entries one operation may remove, since Redis serves nobody else while it runs. */
 const MAX_REMOVALS = 500;
-const OWNERS_PER_LOOK = 16;
+const OWNERS_PER_LOOK = 32;
+/**
+ * The queue and each ranking hold this, so that none is missing for being empty. It is too long for
+ * Redis's compact form of a sorted set, in which every change would parse every score.
+ */
+const NOBODY = '-'.repeat(65);
 
 /**
- * The accounts of one share: `../../memory/share.ts`, in Redis's structures and for many entries
- * at once. An entry is one line of text, laid out as `../ledger.ts` says, so that the sorted set
- * of all lines holds each owner's together, oldest first.
+ * The ledger of one share: `../../memory/share.ts`, in Redis's structures and for many entries at
+ * once. An entry is one line of text, laid out as `../ledger.ts` says, so that the sorted set of
+ * all lines holds each owner's together, oldest first. Uses only the frame in `script.ts`.
  */
 export const LEDGER = `
 local function openLedger(k)
@@ -14,34 +19,50 @@ local function openLedger(k)
   local stored = call('HMGET', totals, 'p', 'o', 'P', 'bytes')
   local sums = {}
   for at, name in ipairs({ 'p', 'o', 'P', 'bytes' }) do sums[name] = tonumber(stored[at]) or 0 end
-  local ledger, gains, turns = { sums = sums }, {}, {}
+  local ledger, gains, stamps = { sums = sums }, {}, {}
 
   local function reset()
     for name in pairs(sums) do sums[name] = 0 end
     call('UNLINK', unpack(KEYS, k, k + 5))
   end
-  -- Where Redis has evicted a part of the accounts, they begin again.
-  local expected = 4 + math.min(sums.p, 1) + math.min(sums.o, 1)
-  if call('EXISTS', unpack(KEYS, k, k + 5)) ~= expected then reset() end
-
-  local function count(line, sign)
-    local owner, turn, weight, bytes = line:match('^([^\\t]*)\\t(%d+)\\t(%d+)\\t(%d+)')
-    local kind, gain = owner:sub(1, 1), sign * weight
-    sums[kind], sums.bytes = sums[kind] + gain, sums.bytes + sign * bytes
-    if kind == 'P' then return end
-    gains[owner] = (gains[owner] or 0) + gain
-    if sign > 0 then turns[owner] = turn end
+  -- Where Redis has evicted a part of the ledger, it begins again.
+  if call('EXISTS', unpack(KEYS, k, k + 5)) < 6 then
+    reset()
+    for _, key in ipairs({ queue, rankings.p, rankings.o }) do call('ZADD', key, '0', '${NOBODY}') end
   end
 
-  -- A score's whole part is the weight. Its fraction ranks equals, least recently written first.
+  -- Gives false for the line of a removal, which counts for nothing.
+  local function count(line, sign)
+    local owner, written, weight, bytes = line:match('^([^\\t]*)\\t(%d+)\\t(%d+)\\t(%d+)')
+    if not owner then return false end
+    local kind, gain = owner:sub(1, 1), sign * weight
+    sums[kind], sums.bytes = sums[kind] + gain, sums.bytes + sign * bytes
+    if kind == 'P' then return true end
+    gains[owner] = (gains[owner] or 0) + gain
+    if sign > 0 then stamps[owner] = written end
+    return true
+  end
+
+  -- A score's whole part is the weight. Its fraction ranks equals, least recently written first,
+  -- by a clock that wraps round after two years. It stays clear of 0 and 1, so no rounding carries.
   local function rank()
-    for owner, gain in pairs(gains) do
-      local ranking = rankings[owner:sub(1, 1)]
-      local score = (tonumber(call('ZSCORE', ranking, owner)) or 0) + gain
-      if turns[owner] then score = math.floor(score) + 0.75 - turns[owner] % 2 ^ 46 / 2 ^ 47 end
-      if score < 1 then call('ZREM', ranking, owner) else call('ZADD', ranking, score, owner) end
+    for kind, ranking in pairs(rankings) do
+      local owners, scored, emptied = {}, {}, {}
+      for owner in pairs(gains) do
+        if owner:sub(1, 1) == kind then owners[#owners + 1] = owner end
+      end
+      for at, score in ipairs(#owners > 0 and call('ZMSCORE', ranking, unpack(owners)) or owners) do
+        local owner, to = owners[at], #scored
+        local weight, fraction = (score or '0'):match('^(%d+)(.*)')
+        weight = weight + gains[owner]
+        if stamps[owner] then fraction = format('.%014d', 7.5e13 - stamps[owner] % 7e13) end
+        if weight < 1 then emptied[#emptied + 1] = owner
+        else scored[to + 1], scored[to + 2] = whole(weight) .. fraction, owner end
+      end
+      if #scored > 0 then call('ZADD', ranking, unpack(scored)) end
+      if #emptied > 0 then call('ZREM', ranking, unpack(emptied)) end
     end
-    gains, turns = {}, {}
+    gains, stamps = {}, {}
   end
 
   local function strike(ids, lines)
@@ -51,35 +72,30 @@ local function openLedger(k)
     if #lines > 0 then call('ZREM', queue, unpack(lines)) end
   end
 
-  -- Each change is four values: the id, the stamp, and the expiry and line of one that still exists.
+  -- Each change is three values: the id, the line and the expiry.
   function ledger.enter(v, changes)
     if changes == 0 then return end
-    local ids, gone, replaced, byId, byExpiry, inOrder = {}, {}, {}, {}, {}, {}
-    for at = 1, changes do ids[at] = ARGV[v + 4 * at - 4] end
+    local ids, replaced, byId, byExpiry, inOrder = {}, {}, {}, {}, {}
+    for at = 1, changes do ids[at] = ARGV[v + 3 * at - 3] end
     for at, old in ipairs(call('HMGET', entries, unpack(ids))) do
-      local id, turn, expiresAt, line = unpack(ARGV, v + 4 * at - 4, v + 4 * at - 1)
+      local id, line, expiresAt = ids[at], ARGV[v + 3 * at - 2], ARGV[v + 3 * at - 1]
       -- Another instance may have reported a later change already.
-      if not old or old:match('\\t(%d+)') <= turn then
+      if not old or old:match('\\t(%d+)') <= line:match('\\t(%d+)') then
         if old then
           count(old, -1)
           replaced[#replaced + 1] = old
-          if line == '' then gone[#gone + 1] = id end
         end
-        if line ~= '' then
-          count(line, 1)
-          local to = #byId
-          byId[to + 1], byId[to + 2] = id, line
-          byExpiry[to + 1], byExpiry[to + 2] = expiresAt, id
-          inOrder[to + 1], inOrder[to + 2] = '0', line
-        end
+        local to, queued = #byId, #inOrder
+        byId[to + 1], byId[to + 2] = id, line
+        byExpiry[to + 1], byExpiry[to + 2] = expiresAt, id
+        if count(line, 1) then inOrder[queued + 1], inOrder[queued + 2] = '0', line end
       end
     end
     if #replaced > 0 then call('ZREM', queue, unpack(replaced)) end
-    strike(gone, {})
     if #byId == 0 then return end
     call('HSET', entries, unpack(byId))
     call('ZADD', expiries, unpack(byExpiry))
-    call('ZADD', queue, unpack(inOrder))
+    if #inOrder > 0 then call('ZADD', queue, unpack(inOrder)) end
   end
 
   -- Strikes out entries that expire by that instant, and gives their ids.
@@ -97,16 +113,20 @@ local function openLedger(k)
   end
 
   -- Gives a function that finds the heaviest owner of that kind, from one look at the ranking. That
-  -- function gives false once an owner that it has not seen could be heavier.
+  -- function gives the weight and the owner, 0 if there is nobody, or false once an owner that it
+  -- has not seen could be heavier, when the ranking must be looked at again.
   local function watchHeaviest(kind)
     local top = call('ZRANGE', rankings[kind], 0, ${OWNERS_PER_LOOK - 1}, 'REV', 'WITHSCORES')
-    for at = 2, #top, 2 do top[at] = tonumber(top[at]) end
-    local unseen = top[${2 * OWNERS_PER_LOOK}] or 0
+    local owners, scores = {}, {}
+    for at = 1, #top / 2 do owners[at], scores[at] = top[2 * at - 1], tonumber(top[2 * at]) end
+    local unseen = scores[${OWNERS_PER_LOOK}] or 0
     return function()
       local owner, most = nil, 0
-      for at = 1, #top, 2 do
-        local score = top[at + 1] + (gains[top[at]] or 0)
-        if score >= 1 and score > most then owner, most = top[at], score end
+      for at = 1, #owners do
+        local score = scores[at] + (gains[owners[at]] or 0)
+        if score > most and score >= 1 then owner, most = owners[at], score end
+        -- They are in order, and only lose weight, so none further on can be heavier.
+        if most >= scores[at] then break end
       end
       if most < unseen then return false end
       return math.floor(most), owner
@@ -120,7 +140,7 @@ local function openLedger(k)
       local at = taken[owner] or 0
       if not (ahead[owner] and ahead[owner][1]) then
         local from, to = '[' .. owner .. '\\t', '(' .. owner .. '\\n'
-        ahead[owner] = call('ZRANGE', queue, from, to, 'BYLEX', 'LIMIT', at, 2 * at + 2)
+        ahead[owner] = call('ZRANGE', queue, from, to, 'BYLEX', 'LIMIT', whole(at), whole(2 * at + 4))
       end
       taken[owner] = at + 1
       return table.remove(ahead[owner], 1)
@@ -144,7 +164,7 @@ local function openLedger(k)
       local line = owner and takeOldest(owner)
       if line then
         count(line, -1)
-        ids[#ids + 1], victims[#victims + 1] = line:match('\\t(%[.*)'), line
+        ids[#ids + 1], victims[#victims + 1] = line:sub(line:find('\\t[', 1, true) + 1), line
       elseif weight then break
       else principals = nil end
     end
@@ -175,7 +195,7 @@ function ops.settle(k, v, changes, limit, principalsFirst)
   ledger.close()
   local sums = ledger.sums
   local more = (behind or #victims >= ${MAX_REMOVALS}) and 1 or 0
-  return { victims, more, call('ZCARD', KEYS[k + 1]), sums.bytes, sums.P, sums.p }
+  return { victims, more, math.max(call('ZCARD', KEYS[k + 2]) - 1, 0), sums.bytes, sums.P, sums.p }
 end
 
 function ops.listEntries(k, _, from, to, limit)

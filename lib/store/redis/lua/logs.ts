@@ -5,12 +5,27 @@ import { BYTES_PER_EVENT, MAX_BURST_BYTES } from '../../memory/log-content.js';
 export const LEASE_MS = 5000;
 /** An open log outlasts an outage of this length, and what waits to be written is tried as long. */
 export const MAX_OUTAGE_MS = 10 * 60_000;
-/** A log counts as followed for this long after a read, which a watcher makes each second. */
-export const FOLLOWED_MS = 4000;
+/** A log counts as followed for this long after a read, which a watcher makes every few seconds. */
+const FOLLOWED_MS = 10_000;
+/** An open log may hold this much that the ledger has not counted. */
+export const UNCOUNTED_BYTES = 4096;
+/** Events that are being followed are kept past the log's limit for between one and two of these. */
+export const BURST_MS = 1000;
+/** A message with no news in it. Like any other, it is JSON. */
+const WAKE_ONLY = `'""'`;
 
 /**
  * A log is an item, whose second line holds its figures as JSON, and a key for its content: a
- * string of bytes or a list of events. Its version is its epoch. Its name is its channel.
+ * string of bytes or a list of events. Its version is its epoch. Its name is its channel. Uses `ITEMS`
+ * and `REPLIES`. The figures are:
+ *
+ * - `kind`, `state`, `first`, `last`, `size` and `maxBytes`, as in the contract. One more state,
+ *   `removed`, is a mark that keeps the writer from creating the log again.
+ * - `followedUntil`: until then, another instance is taken to be reading.
+ * - `writer`, `leaseUntil`, and `doubted` once a reader has given a lapsed lease a second period.
+ * - `senders`: for a shared log, the number and time of each instance's latest piece.
+ * - `trimAt` and `trimTo`: when a burst is next trimmed, and up to which cursor.
+ * - `keptAt`: when an open log's expiry was last put off.
  */
 export const LOGS = `
 local function parseLog(item)
@@ -41,14 +56,15 @@ local function trim(content, log, maxBytes, upTo)
   end
 end
 
--- Events that are being followed may pass the limit for a second or two, until they have been read.
+-- Events that are being followed may pass the limit until they have been read: once in each period
+-- this trims what was there a period ago. Gives whether the figures have changed.
 local function trimToLimit(content, log)
   if log.kind == 'bytes' or log.size <= log.maxBytes then return false end
   local first = log.first
   trim(content, log, log.maxBytes + (log.followedUntil > now and ${MAX_BURST_BYTES} or 0), log.last)
   if now < (log.trimAt or 0) then return log.first > first end
   trim(content, log, log.maxBytes, log.trimTo or 0)
-  log.trimAt, log.trimTo = now + 1000, log.last
+  log.trimAt, log.trimTo = now + ${BURST_MS}, log.last
   return true
 end
 
@@ -69,74 +85,91 @@ local function append(content, log, from, v, count)
 end
 
 -- Notes the piece's number, and says whether an earlier attempt has stored it.
-local function isRepeat(log, piece)
-  local latest = log.senders[piece.writer]
+local function isRepeat(log, writer, number)
+  local latest = log.senders[writer]
   for sender, each in pairs(log.senders) do
     if each[2] < now - ${MAX_OUTAGE_MS} then log.senders[sender] = nil end
   end
-  log.senders[piece.writer] = { piece.number, now }
-  return latest and latest[1] == piece.number
+  log.senders[writer] = { number, now }
+  return latest and latest[1] == number
 end
 
--- A short piece of text travels with its announcement, which saves its readers a round trip.
-local function announcementOf(head, log, from, v, piece)
-  if not piece.isShortText or piece.count == 0 or from < log.first then return '""' end
-  local line, size = format('%s %s %d %d %d', head:sub(1, 12), log.state, log.first, from, log.last), 0
-  for at = v, v + piece.count - 1 do line, size = line .. format(' %d', #ARGV[at]), size + #ARGV[at] end
-  if from + (log.kind == 'bytes' and size or piece.count) ~= log.last then return '""' end
-  return cjson.encode(line .. '\\n' .. table.concat(ARGV, '', v, v + piece.count - 1))
+-- A short piece of text travels with its announcement, laid out as ../news.ts says.
+local function announcementOf(epoch, log, from, v, count)
+  if count == 0 or from < log.first then return ${WAKE_ONLY} end
+  local line, size = format('%s %s %d %d %d', epoch, log.state, log.first, from, log.last), 0
+  for at = v, v + count - 1 do line, size = line .. format(' %d', #ARGV[at]), size + #ARGV[at] end
+  if from + (log.kind == 'bytes' and size or count) ~= log.last then return ${WAKE_ONLY} end
+  return cjson.encode(line .. '\\n' .. table.concat(ARGV, '', v, v + count - 1))
 end
 
--- Keys: the log, its content, and its session's index if it has one. Creates the log if it is
--- missing, so that a writer restores what a failover has lost. Gives 0 if it has been removed.
-function ops.writeLog(k, v, piece)
-  local key, content, shared = KEYS[k], KEYS[k + 1], piece.kind == 'shared'
+-- Keys: the log, its content, and its session's index if it has one. Values: the head, the piece's
+-- position, and its chunks. Creates the log if it is missing, so that a writer restores what a
+-- failover has lost. Gives 0 if it has been removed.
+function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, skipped, count, isShortText)
+  local key, content, shared = KEYS[k], KEYS[k + 1], kind == 'shared'
+  local position, chunks = tonumber(ARGV[v + 1]), v + 2
   local log, head = parseLog(call('GET', key))
-  local created = not log or (head ~= piece.head and (log.state == 'removed' or not shared))
+  -- A shared log is joined whoever created it. Any other under this name is an earlier one.
+  local created = not log or (head ~= ARGV[v] and (log.state == 'removed' or not shared))
   if created then
-    head = piece.head
-    log = { kind = piece.kind, state = 'open', followedUntil = 0, senders = shared and {} or nil }
+    head = ARGV[v]
+    log = { kind = kind, state = 'open', followedUntil = 0, senders = shared and {} or nil }
     empty(content, log, 0)
   end
   if log.state == 'removed' then return 0 end
   -- Where Redis has evicted the content alone, new content must not take its place.
-  if piece.count > 0 and log.size > 0 and call('EXISTS', content) == 0 then
+  if count > 0 and log.size > 0 and call('EXISTS', content) == 0 then
     empty(content, log, shared and log.last or 0)
   end
 
-  local last, state = log.last, log.state
-  local from = shared and last + piece.skipped or piece.from
-  if state == 'open' and not (shared and isRepeat(log, piece)) then
-    log.maxBytes = piece.maxBytes
-    if piece.state == 'broken' then
+  local last, state, hadContent = log.last, log.state, log.size > 0 and skipped == 0
+  local from = shared and last + skipped or position
+  if state == 'open' and not (shared and isRepeat(log, writer, position)) then
+    log.maxBytes = maxBytes
+    if newState == 'broken' then
       empty(content, log, 0)
       log.state = 'broken'
-    elseif from <= last or piece.skipped > 0 then
-      append(content, log, from, v, piece.count)
-      log.state = piece.state
+    elseif from <= last or skipped > 0 then
+      append(content, log, from, chunks, count)
+      log.state = newState
     end
   end
 
-  local ttlMs = piece.ttlMs
-  if not shared then
-    log.writer, log.leaseUntil, log.doubted = piece.writer, now + ${LEASE_MS}, nil
-    if log.state == 'open' then ttlMs = ${MAX_OUTAGE_MS} end
+  if not shared then log.writer, log.leaseUntil, log.doubted = writer, now + ${LEASE_MS}, nil end
+  local lasting = not shared and log.state == 'open'
+  if lasting and hadContent and log.keptAt > now - ${LEASE_MS} then
+    saveLog(key, head, log, 'KEEPTTL')
+  else
+    log.keptAt = lasting and now or nil
+    if lasting then ttlMs = ${MAX_OUTAGE_MS + LEASE_MS} end
+    saveLog(key, head, log, 'PX', whole(ttlMs))
+    call('PEXPIRE', content, whole(ttlMs))
+    if inSession then enlist(KEYS[k + 2], key, ttlMs) end
   end
-  saveLog(key, head, log, 'PX', whole(ttlMs))
-  call('PEXPIRE', content, whole(ttlMs))
-  if piece.inSession then enlist(KEYS[k + 2], key, ttlMs) end
 
-  local followed = log.followedUntil > now
+  local epoch, followed = head:sub(1, 12), log.followedUntil > now
   if created or log.state ~= state or (log.last > last and (followed or shared)) then
-    publish(nameOf(key), followed and announcementOf(head, log, from, v, piece) or '""')
+    local news = followed and isShortText and announcementOf(epoch, log, from, chunks, count)
+    publish(nameIn(key), news or ${WAKE_ONLY})
   end
-  return { stamp, head:sub(1, 12), log.state, log.last, log.size, ttlMs, followed and 1 or 0 }
+  return format('%d %s %s %d %d %d', stamp, epoch, log.state, log.last, log.size, followed and 1 or 0)
+end
+
+-- Trims what is left of a burst, and gives the figures for the ledger and whether more is left.
+function ops.trimLog(k)
+  local key, content = KEYS[k], KEYS[k + 1]
+  local log, head = parseLog(call('GET', key))
+  if not log or log.state == 'removed' then return 0 end
+  if trimToLimit(content, log) then saveLog(key, head, log, 'KEEPTTL') end
+  local more = log.size > log.maxBytes and log.first < log.last - 1
+  return { stamp, head:sub(1, 12), log.size, call('PTTL', key), more and 1 or 0 }
 end
 
 local function pageOf(content, log, from)
   if from == log.last then return {}, from end
   if log.kind == 'bytes' then
-    makeRoom(math.min(log.last - from, ${PAGE_BYTES}))
+    requireAllowance(math.min(log.last - from, ${PAGE_BYTES}))
     local bytes = call('GETRANGE', content, whole(from), whole(from + ${PAGE_BYTES - 1}))
     return { bytes }, from + #bytes
   end
@@ -147,21 +180,23 @@ local function pageOf(content, log, from)
     if size + #event + at * ${BYTES_PER_EVENT} > ${PAGE_BYTES} and at > 1 then break end
     page[at], size = event, size + #event
   end
-  makeRoom(size)
+  requireAllowance(size)
   page[1] = page[1] and outgoing(page[1])
   return page, from + #page
 end
 
-local function nudge(key, log) publish('writer:' .. log.writer, cjson.encode(nameOf(key))) end
+local function nudge(key, log) publish('writer:' .. log.writer, cjson.encode(nameIn(key))) end
 
-function ops.readLog(k, _, after)
+function ops.readLog(k, _, after, wanted)
   local key, content = KEYS[k], KEYS[k + 1]
   local log, head = parseLog(call('GET', key))
   if not log or log.state == 'removed' then return 0 end
 
   local state, changed = log.state, trimToLimit(content, log)
-  if state == 'open' and log.followedUntil < now + ${FOLLOWED_MS / 2} then
-    if log.writer and log.followedUntil <= now then nudge(key, log) end
+  if state == 'open' and log.writer and (log.followedUntil <= now or wanted > log.last) then
+    nudge(key, log)
+  end
+  if state == 'open' and log.followedUntil < now + ${FOLLOWED_MS - 2500} then
     log.followedUntil, changed = now + ${FOLLOWED_MS}, true
   end
   -- The lease may have run out because Redis was away, so its writer is given one more period.
@@ -184,6 +219,7 @@ local function removeLog(key, content, item, evicting)
   local hasWriter = log.writer and (log.state == 'open' or log.state == 'removed')
   if evicting and log.state == 'open' and log.kind == 'events' then
     trim(content, log, 0, log.last)
+    if log.size > ${UNCOUNTED_BYTES} then empty(content, log, log.last) end
     saveLog(key, head, log, 'KEEPTTL')
     return false
   end
@@ -192,7 +228,7 @@ local function removeLog(key, content, item, evicting)
     saveLog(key, head, { state = 'removed', writer = log.writer }, 'PX', '${MAX_OUTAGE_MS}')
     nudge(key, log)
   end
-  publish(nameOf(key), '""')
+  publish(nameIn(key), ${WAKE_ONLY})
   return true
 end
 `;

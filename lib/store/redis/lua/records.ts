@@ -1,4 +1,4 @@
-/** A record is one string, laid out as `../encoding.ts` says. */
+/** A record is one string, laid out as `../encoding.ts` says. Uses `ITEMS` and `REPLIES`. */
 export const RECORDS = `
 local function holds(when, record)
   if not when then return true end
@@ -8,28 +8,43 @@ local function holds(when, record)
   return found and found < record:find('\\n\\n', 1, true)
 end
 
-local function readFields(record, fields)
-  local textEnd = record:find('\\n\\n', 1, true)
-  local at = textEnd + 2
-  for name, value in record:sub(1, textEnd):gmatch('\\n([^\\t]*)\\t([^\\n]*)') do
-    local length = value:byte() == 98 and tonumber(value:sub(2)) or 0
-    fields[name], at = { value, record:sub(at, at + length - 1) }, at + length
+-- Appends to "parts" what lies between the two positions of the text, apart from the spans.
+local function copyExcept(parts, text, from, to, spans)
+  table.sort(spans, function(one, other) return one[1] + one[2] < other[1] + other[2] end)
+  for _, span in ipairs(spans) do
+    parts[#parts + 1], from = text:sub(from, span[1] - 1), span[2] + 1
   end
+  parts[#parts + 1] = text:sub(from, to)
 end
 
+-- Looks only at the fields that change, so a record of many costs little more than one of few.
 local function merged(current, sent, merge)
-  local fields = {}
-  if current and not merge.replace then readFields(current, fields) end
-  for _, name in ipairs(merge.remove) do fields[name] = nil end
-  readFields(sent, fields)
+  current = current or '\\n\\n'
+  local textEnd, sentEnd = current:find('\\n\\n', 1, true), sent:find('\\n\\n', 1, true)
+  local lines, bytes = {}, {}
+  local function takeOut(name)
+    local from, tab = current:find('\\n' .. name .. '\\t', 1, true)
+    if not from or from > textEnd then return nil end
+    local to = current:find('\\n', tab, true)
+    local value = current:sub(tab + 1, to - 1)
+    lines[#lines + 1] = { from + 1, to }
+    if value:sub(1, 1) == 'b' then
+      local at = textEnd + 2
+      for length in current:sub(1, from):gmatch('\\tb(%d+)') do at = at + length end
+      bytes[#bytes + 1] = { at, at + value:sub(2) - 1 }
+    end
+    return tonumber(value)
+  end
+
+  local parts = { sent:sub(1, sentEnd) }
+  for _, name in ipairs(merge.remove) do takeOut(name) end
   for name, amount in pairs(merge.add) do
-    fields[name] = { format('%.17g', (fields[name] and tonumber(fields[name][1]) or 0) + amount), '' }
+    parts[#parts + 1] = name .. format('\\t%.17g\\n', (takeOut(name) or 0) + amount)
   end
-  local lines, bytes = { sent:match('^[^\\n]*') }, {}
-  for name, field in pairs(fields) do
-    lines[#lines + 1], bytes[#bytes + 1] = name .. '\\t' .. field[1], field[2]
-  end
-  return table.concat(lines, '\\n') .. '\\n\\n' .. table.concat(bytes)
+  copyExcept(parts, current, current:find('\\n', 1, true) + 1, textEnd, lines)
+  parts[#parts + 1] = sent:sub(sentEnd + 1)
+  copyExcept(parts, current, textEnd + 2, #current, bytes)
+  return table.concat(parts)
 end
 
 function ops.read(k)
@@ -37,27 +52,29 @@ function ops.read(k)
   return record and { outgoing(record) }
 end
 
--- Keys: the record, and its session's index if it has one. The record may be as long as "room",
--- and in place of a pinned one, longer by that one's length and "credit".
-function ops.write(k, v, when, ttlMs, room, credit, inSession, maxPerSession, merge)
+-- Keys: the record, and its session's index if it has one. Values: the record, and the line that
+-- must be there if "when" is 'line'. Given "room", the record may be only that long, or in place
+-- of a pinned one, longer by that one's length and "credit".
+function ops.write(k, v, when, ttlMs, inSession, maxPerSession, merge, room, credit)
   local key, record, shown = KEYS[k], ARGV[v], ''
-  if when == 'absent' and not merge and #record <= room then
+  -- A write that is sent again finds its own record, and succeeds. A merge cannot tell.
+  if merge then onlyOnce() end
+  if when == 'absent' and not room then
     local current = call('SET', key, record, 'NX', 'GET', 'PX', ttlMs)
-    -- A client that reconnects may send a command again, which then finds its own record.
     if current and current ~= record then return { 'unmet', outgoing(current) } end
   else
     local current = call('GET', key)
-    if not holds(when, current) then
+    if current ~= record and not holds(when == 'line' and ARGV[v + 1] or when, current) then
       return current and { 'unmet', outgoing(current) } or { 'unmet' }
     end
     if current then
       -- The index of the session that created it has not been declared.
       local origin = originOf(current)
-      if origin ~= originOf(record) then return { 'origin', origin } end
-      if markOf(current) == 'P' then room = room + #current + credit end
+      if origin ~= originOf(record) then return { 'other-origin', origin } end
+      if room and markOf(current) == 'P' then room = room + #current + credit end
     end
     if merge then record = merged(current, record, merge) end
-    if #record > room then return { 'full' } end
+    if room and #record > room then return { 'full' } end
     if merge then shown = outgoing(record) end
     call('SET', key, record, 'PX', ttlMs)
   end

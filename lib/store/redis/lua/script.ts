@@ -36,12 +36,12 @@ return { now, run() or 0 }`;
 /** Lua makes its functions anew for each call, so a batch makes only those that it will use. */
 function whenWanted(code: string): string {
   const names = Array.from(code.matchAll(/^function ops\.(\w+)/gm), ([, name]) => name);
-  return `if wanted.transfer or wanted.roomy or wanted.${names.join(' or wanted.')} then${code}end\n`;
+  return `if wanted.transfer or wanted.withLargeReply or wanted.${names.join(' or wanted.')} then${code}end\n`;
 }
 
 /**
  * Runs a batch of operations on one shard, whose root is `KEYS[1]`. Each is a function in `ops`,
- * and is given the index of its first key, the index of its first value, and its parameters.
+ * and is given `k`, the index of its first key, `v`, that of its first value, and its parameters.
  * `stamp` is the clock in microseconds, and differs for each, so it orders an item's changes.
  */
 export const BATCH = script(`
@@ -63,6 +63,16 @@ local function shrink(command, key, ...)
   return call(command, key, ...)
 end
 
+-- A client that reconnects may send a command again. What must not happen twice calls this first.
+-- The last key marks the command as run, until its deadline. A Redis that is full cannot mark it.
+local isFirstRun
+local function onlyOnce()
+  if isFirstRun == nil then
+    isFirstRun = redis.pcall('SET', KEYS[#KEYS], '', 'NX', 'PXAT', whole(ARGV[1] + 1))
+  end
+  if not isFirstRun then error('the connection broke before its answer arrived', 0) end
+end
+
 -- Only Redis sees the root as the client's own keyPrefix leaves it. It keeps keys apart by
 -- database, but not channels.
 function ops.channelPrefix() return root:match('^(.*){') .. ARGV[2] .. ':' end
@@ -74,20 +84,28 @@ local function publish(channel, message)
 end
 
 function ops.publish(_, v, channel, count)
+  onlyOnce()
   for at = v, v + count - 1 do
     local sent = publish(channel, ARGV[at])
     if type(sent) == 'table' then error(sent) end
   end
 end
 ${REPLIES}${ITEMS}
+function ops.announce(k, v) publish(nameIn(KEYS[k]), ARGV[v]) end
+
 local batch, wanted, results, failures = cjson.decode(ARGV[3]), {}, {}, {}
 for at = 1, #batch do wanted[batch[at][1]] = true end
 ${[RECORDS, COUNTERS, LOGS + REMOVAL, LEDGER, BULK].map(whenWanted).join('')}
+-- The deadline, the database and the batch come before the first value.
+local k, v, done = 2, 4, 0
 for at = 1, #batch do
-  local op = batch[at]
-  stamp, allowance, transfer = stamp + 1, ${SMALL_BYTES}, nil
-  local ok, result = pcall(ops[op[1]], unpack(op, 2))
-  results[at] = ok and result or 0
-  if not ok then failures[#failures + 1] = { at - 1, type(result) == 'table' and result.err or result } end
+  local name, times, keyCount, valueCount, parameters = unpack(batch[at])
+  for _ = 1, times do
+    stamp, allowance, transfer = stamp + 1, ${SMALL_BYTES}, nil
+    local ok, result = pcall(ops[name], k, v, unpack(parameters))
+    if not ok then failures[#failures + 1] = { done, type(result) == 'table' and result.err or result } end
+    k, v, done = k + keyCount, v + valueCount, done + 1
+    results[done] = ok and result or 0
+  end
 end
 return { results, failures }`);
