@@ -1,4 +1,4 @@
-// The app that writes each fixture and reads it back. It uses only what every release has.
+// The app that writes each fixture and reads it back. It runs on every release.
 import { once } from 'node:events';
 import { McpServer } from '@modelcontextprotocol/sdk/server/mcp.js';
 import { SubscribeRequestSchema } from '@modelcontextprotocol/sdk/types.js';
@@ -11,6 +11,7 @@ import {
   harnessGuard,
   idempotencyKey,
   mcpSessionRouter,
+  turnGuard,
 } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
 
@@ -87,6 +88,16 @@ function buildApp(release, registry, keyed) {
     req.resume();
     res.json({ release, padding: answer === 'huge' ? 'x'.repeat(2000) : undefined });
   });
+
+  // Release 0.1.0 has no turns.
+  if (turnGuard) {
+    const turns = turnGuard({ registry, session: (req) => req.params.chat });
+    app.post('/chats/:chat', turns, (req, res) => {
+      res.type('text').write('Once upon ');
+      if (req.body.answer !== 'begun') res.end(release);
+    });
+    app.get('/chats/:chat', turns.resume);
+  }
 
   const showDecision = (req, res) => res.json(req.flood);
   const limits = { registry, blockAfter: 10, principalLimit: 25 };

@@ -11,7 +11,12 @@ const WRITE = { string: 'SET', hash: 'HSET', set: 'SADD', list: 'RPUSH', zset: '
 export async function dump(client) {
   const names = await Promise.all(nodesOf(client).map((node) => node.keys('*')));
   const keys = [];
-  for (const key of names.flat().map(String).sort()) {
+  // The marks of commands last only as long as the time limit, and are no part of what is stored.
+  const lasting = names
+    .flat()
+    .map(String)
+    .filter((key) => !/\}:sent:/.test(key));
+  for (const key of lasting.sort()) {
     const type = await client.type(key);
     const [command, ...rest] = READ[type];
     const script = 'return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))';
@@ -46,7 +51,7 @@ function renewed(key, text, age) {
   }
   return bytes(
     text
-      .replaceAll(/(?<=^|"(?:expiresAt|\w+Until|trimAt)":)\d{13}\b/g, (ms) => +ms + age)
+      .replaceAll(/(?<=^|"(?:expiresAt|\w+Until|trimAt|keptAt)":)\d{13}\b/g, (ms) => +ms + age)
       .replace(/^\d{16}$/, (micros) => +micros + age * 1000),
   );
 }

@@ -1,7 +1,8 @@
 import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
+import { createRegistry, floodGuard } from 'sessionward';
 import { describeRedis, startCluster, startRedis, useRedis } from '../../../support/redis.js';
 import { serveOn, USERS } from './app.js';
-import { restore } from './dump.js';
+import { dump, restore } from './dump.js';
 
 const EDIT = { tool: 'Edit', input: { file_path: '/project/a' } };
 const PUSH = { tool: 'Bash', input: { command: 'git push' } };
@@ -63,6 +64,34 @@ describe.each([
       expect((await again('never')).body.code).toBe('idempotency_in_progress');
       expect((await again('huge')).body.code).toBe('idempotency_not_replayable');
     });
+
+    if (name.startsWith('version-2')) {
+      test('a finished turn is resumed, and a running one holds its session', async () => {
+        const resume = (user) => user.get(`/chats/finished?turn=${fixture.turn}`);
+        expect((await resume(ann)).text).toBe('Once upon old release');
+        expect((await resume(app.as(USERS.bob))).status).toBe(204);
+        expect((await ann.post('/chats/running')).body.code).toBe('turn_in_progress');
+        expect((await ann.post('/chats/finished')).text).toBe('Once upon this release');
+      });
+    }
+
+    if (name.startsWith('version-1')) {
+      test('a count is left alone by a guard whose window is too short to be its own', async () => {
+        const counters = async () =>
+          (await dump(client)).keys.filter(({ key }) => /v1:.*:counter:/.test(key));
+        const client = await redis.client('ioredis');
+        const before = await counters();
+        const store = await redis.store({ prefix: 'sessionward:' });
+        const guard = floodGuard({
+          registry: createRegistry({ store }),
+          name: 'searches',
+          windowMs: 1000,
+        });
+        const decision = await guard.record({ principal: 'ann', session: 's', agent: 'agent' });
+        expect(decision.count).toBe(1);
+        expect(await counters()).toHaveLength(before.length);
+      });
+    }
 
     test('budgets go on from what was spent, at both levels and in the same window', async () => {
       const { body, headers } = await ann.search('agent');

@@ -19,6 +19,14 @@ async function writeKeys(app) {
   for (const answer of ['begun', 'never']) ann.prompt(answer, { answer }).catch(() => {});
 }
 
+/** Gives the id of the turn that finishes, or nothing on a release that has no turns. */
+async function takeTurns(app) {
+  const ann = app.as(USERS.ann);
+  const { headers } = await ann.post('/chats/finished', {}, { 'idempotency-key': 'turn' });
+  ann.post('/chats/running', { answer: 'begun' }).catch(() => {});
+  return headers['turn-id'];
+}
+
 async function spendBudgets(app) {
   const ann = app.as(USERS.ann);
   for (const agent of ['agent', 'agent', 'sibling']) await ann.search(agent);
@@ -83,13 +91,14 @@ async function writeFixture(start, suffix) {
     await spendBudgets(app);
     await workGates(app);
     const mcpSessions = await openSessions(app);
+    const turn = await takeTurns(app);
     await writeKeys(app);
-    // For the two writes that never end, and for whatever the store writes behind.
-    await sleep(1500);
+    // For the turn and the two writes that never end, and for whatever the store writes behind.
+    await sleep(2500);
     const { dumpedAt, keys } = await dump(client);
     const [, version] = /:v(\d+):/.exec(keys[0].key);
     const lines = keys.map((key) => JSON.stringify(key)).join(',\n');
-    const json = JSON.stringify({ mcpSessions, dumpedAt, keys: [] }).replace(
+    const json = JSON.stringify({ mcpSessions, turn, dumpedAt, keys: [] }).replace(
       '[]',
       () => `[\n${lines}\n]`,
     );
