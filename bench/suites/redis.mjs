@@ -1,8 +1,6 @@
 import assert from 'node:assert/strict';
-import { setTimeout as sleep } from 'node:timers/promises';
 import express from 'express';
 import { RateLimiterRedis } from 'rate-limiter-flexible';
-import { createResumableStreamContext } from 'resumable-stream';
 import { createRegistry, floodGuard, idempotencyKey } from 'sessionward';
 import { redisStore } from 'sessionward/redis';
 import { IdempotencyManager, RedisIdempotencyStore } from 'steadykey';
@@ -11,8 +9,6 @@ import { startRedis } from '../rig/redis-server.mjs';
 
 const limit = 1e9;
 const windowMs = 600_000;
-const TOKENS = 100;
-const TOKEN_EVERY_MS = 20;
 
 const timesLessAdded = (peer) => ({
   'times less added': (m) => (m[peer] - m.bare) / (m.sessionward - m.bare),
@@ -41,84 +37,25 @@ export const cases = [
     sessionward: { guard: 'floodGuard' },
     'rate-limiter-flexible': { guard: 'flexible' },
   }),
-  {
-    title: `Redis, a stream of ${TOKENS} tokens that another instance reads, in all`,
+  ...[20_000, 200_000, 2_000_000].flatMap((bytes) =>
+    ['first', 'replayed'].map((kind) => ({
+      title: `Redis, a ${kind} answer of ${bytes / 1000} kB, in all`,
+      measure: 'total',
+      lanes: 4,
+      setup: { bytes, readers: kind === 'replayed' ? 1 : 0 },
+      contestants: { bare: {}, sessionward: { guard: 'idempotencyKey' } },
+    })),
+  ),
+  ...[8, 80].map((readers) => ({
+    title: `Redis, an answer of 7 MiB replayed to ${readers} readers at once, in all`,
     measure: 'total',
-    lanes: 100,
-    contestants: {
-      bare: { relay: 'bare' },
-      sessionward: { relay: 'sessionward' },
-      'resumable-stream': { relay: 'resumable' },
-    },
-    ratios: timesLessAdded('resumable-stream'),
-  },
+    lanes: 1,
+    rounds: 5,
+    per: readers,
+    setup: { bytes: 7 * 2 ** 20, readers },
+    contestants: { bare: {}, sessionward: { guard: 'idempotencyKey' } },
+  })),
 ];
-
-/** Each gives a function that carries tokens from one instance to `receive` on another. */
-export const relays = {
-  bare: () => async (_id, tokens, receive) => {
-    for await (const token of tokens) receive(token);
-  },
-
-  async sessionward() {
-    const client = await startRedis();
-    const clients = [client, await client.duplicate().connect()];
-    const stores = clients.map((each) => redisStore({ client: each }));
-    return async (id, tokens, receive) => {
-      const [here, there] = stores.map(({ logs }) => logs.at('principal:a', id, Date.now));
-      const writer = here.open({ kind: 'bytes', maxBytes: 2 ** 20, ttlMs: 10_000 });
-      await writer.flush();
-      const reading = follow(there, receive);
-      for await (const token of tokens) writer.append(token);
-      await Promise.all([writer.end(), reading]);
-    };
-  },
-
-  async resumable() {
-    const client = await startRedis();
-    const connect = () => client.duplicate().connect();
-    const instance = async () =>
-      createResumableStreamContext({
-        waitUntil: null,
-        publisher: await connect(),
-        subscriber: await connect(),
-      });
-    const [here, there] = [await instance(), await instance()];
-    return async (id, tokens, receive) => {
-      const own = await here.createNewResumableStream(id, () => ReadableStream.from(tokens));
-      const draining = own.pipeTo(new WritableStream());
-      for await (const text of await there.resumeExistingStream(id)) receive(text);
-      await draining;
-    };
-  },
-};
-
-async function follow(log, receive) {
-  let wake;
-  const unwatch = log.watch(() => wake());
-  for (let cursor = 0; ;) {
-    const woken = new Promise((resolve) => (wake = resolve));
-    const { chunks, next, last, state } = await log.read(cursor);
-    for (const chunk of chunks) receive(chunk.toString());
-    cursor = next;
-    if (next < last) continue;
-    if (state !== 'open') return unwatch();
-    await woken;
-  }
-}
-
-async function streamsThrough(name) {
-  const relay = await relays[name]();
-  const token = 'data: {"type":"text-delta","id":"0","delta":" word"}\n\n';
-  async function* tokens() {
-    for (let count = 0; count < TOKENS; count += 1) yield sleep(TOKEN_EVERY_MS, token);
-  }
-  return async (serial) => {
-    let received = 0;
-    await relay(`stream-${serial}`, tokens(), (text) => (received += text.length));
-    assert.equal(received, TOKENS * token.length);
-  };
-}
 
 async function guardOf({ guard, ...sizes }) {
   if (!guard) return [];
@@ -148,18 +85,20 @@ function flexible(storeClient) {
   };
 }
 
-export async function start(setup) {
-  if (setup.relay) return { step: await streamsThrough(setup.relay) };
+export async function start({ bytes, readers: _readers, ...setup }) {
   const app = express().use(express.json(), (req, _res, next) => {
     req.user = { id: req.headers.authorization };
     next();
   });
-  app.post('/prompts', await guardOf(setup), (_req, res) => res.status(202).json({ ok: true }));
+  const large = bytes && Buffer.alloc(bytes, 'Some words of an answer. ');
+  app.post('/prompts', await guardOf(setup), (_req, res) =>
+    large ? res.type('text').end(large) : res.status(202).json({ ok: true }),
+  );
   return { app };
 }
 
-export function drive(_setup, post) {
-  return async (serial) => {
+export async function drive({ guard, bytes, readers }, post) {
+  async function prompt(serial, replayed) {
     const { text, headers } = await post(
       '/prompts',
       `{"prompt":"Run the tests, take ${serial}."}`,
@@ -168,7 +107,12 @@ export function drive(_setup, post) {
         'idempotency-key': `8e03978e-40d5-43e8-bc93-${serial}`,
       },
     );
-    assert.equal(text, '{"ok":true}');
-    assert.notEqual(headers['idempotent-replayed'], 'true');
-  };
+    if (bytes) assert.equal(text.length, bytes);
+    else assert.equal(text, '{"ok":true}');
+    assert.equal(headers['idempotent-replayed'] === 'true', replayed);
+  }
+
+  if (!readers) return (serial) => prompt(serial, false);
+  await prompt(0, false);
+  return () => Promise.all(Array.from({ length: readers }, () => prompt(0, Boolean(guard))));
 }
