@@ -43,18 +43,13 @@ test('soft-caps call softCapAfter + 1 and blocks call blockAfter + 1', async () 
   ]);
 });
 
-test.each([
-  ['a refusal', [{}], 429, undefined],
-  ["a later guard's refusal", [{ blockAfter: 9 }, { softCapAfter: 1 }], 429, undefined],
-  ['a dry run', [{ dryRun: true }], 200, 'true'],
-  ['a call that onBlocked lets by', [{ onBlocked: (_req, _res, next) => next() }], 200, 'true'],
-])('only a call that is served is marked as soft-capped: %s', async (...[, all, status, mark]) => {
+test('marks a call past the soft cap, whether it is served or refused', async () => {
   const { registry } = testRegistry();
-  const guards = all.map((own) => floodGuard({ registry, softCapAfter: 0, blockAfter: 1, ...own }));
-  const url = await serve(express().use(guards, (_req, res) => res.end()));
-  await request(url).get('/').expect(200).expect('RateLimit-Soft-Capped', 'true');
-  const { headers } = await request(url).get('/').expect(status);
-  expect(headers['ratelimit-soft-capped']).toBe(mark);
+  const guard = floodGuard({ registry, softCapAfter: 0, blockAfter: 1 });
+  const url = await serve(express().use(guard, (_req, res) => res.end()));
+  for (const status of [200, 429]) {
+    await request(url).get('/').expect(status).expect('RateLimit-Soft-Capped', 'true');
+  }
 });
 
 test('defaults to 120 calls a minute, a soft cap at half and a ceiling of ten times', async () => {

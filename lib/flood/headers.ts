@@ -7,8 +7,6 @@ import type { Terms } from './terms.js';
 /** A structured field's integer has at most 15 digits (RFC 9651 §3.3.1). */
 const MAX_INTEGER = 10 ** 15 - 1;
 
-export const SOFT_CAPPED = 'RateLimit-Soft-Capped';
-
 /** One guard's part in a response's fields of draft-ietf-httpapi-ratelimit-headers. */
 export class RateLimitFields {
   readonly #own: string;
@@ -24,7 +22,7 @@ export class RateLimitFields {
   write(res: ServerResponse, reading: Reading): void {
     append(res, 'RateLimit-Policy', this.#policy(reading.terms, reading.count.period.lengthMs));
     append(res, 'RateLimit', this.#remaining(reading, reading));
-    if (reading.decision.softCapped) res.setHeader(SOFT_CAPPED, 'true');
+    if (reading.decision.softCapped) res.setHeader('RateLimit-Soft-Capped', 'true');
   }
 
   /** A later guard has refused the request, so this one's charge has been taken back. */

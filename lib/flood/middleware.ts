@@ -5,7 +5,7 @@ import { Refusal } from '../refusal.js';
 import { type FloodDecision, stoppedRequests } from '../registry/budget.js';
 import { idOf } from '../registry/identity.js';
 import type { Guard } from './guard.js';
-import { RateLimitFields, SOFT_CAPPED } from './headers.js';
+import { RateLimitFields } from './headers.js';
 import { Decision, type Reading } from './meter.js';
 import { neverFits } from './words.js';
 
@@ -76,9 +76,6 @@ export class Middleware {
     await Promise.all(earlier.map(async (pass) => pass.reading.uncountRepeat?.()));
     if (res.headersSent) return undefined;
     for (const pass of earlier) pass.fields.rewrite(res, pass.reading, reading);
-    // That header says that the results are trimmed, and a refusal has none.
-    const softCapped = res.hasHeader(SOFT_CAPPED);
-    res.removeHeader(SOFT_CAPPED);
 
     const refusal = refusalOf(reading);
     stoppedRequests.add(req);
@@ -87,7 +84,6 @@ export class Middleware {
     return onBlocked(req, res, (error?: unknown) => {
       if (error) return next(error);
       stoppedRequests.delete(req);
-      if (softCapped && !res.headersSent) res.setHeader(SOFT_CAPPED, 'true');
       void Promise.all(undoers.map((chargeAgain) => chargeAgain())).then(() => next(), next);
     });
   }
