@@ -6,7 +6,16 @@ import { cpSync, existsSync, rmSync } from 'node:fs';
 import { cpus } from 'node:os';
 import { join } from 'node:path';
 
-const SUITES = ['flood', 'idempotency', 'answers', 'redis', 'harness', 'mcp', 'plain-forms'];
+const SUITES = [
+  'flood',
+  'idempotency',
+  'answers',
+  'redis',
+  'redis-streams',
+  'harness',
+  'mcp',
+  'plain-forms',
+];
 
 const here = import.meta.dirname;
 const root = join(here, '..');

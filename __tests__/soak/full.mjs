@@ -69,8 +69,8 @@ async function holdOn() {
     start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS, text: wide(MIB) }));
     await sleep(2);
   });
-  await inLanes(1, 280, async (n) => {
-    const login = { ...user('calls'), 'x-agent-id': `agent-${n}` };
+  await inLanes(1, 800, async (n) => {
+    const login = { ...user(`calls-${n % 20}`), 'x-agent-id': `agent-${n}` };
     start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS }));
     await sleep(2);
   });
@@ -164,6 +164,7 @@ for (const [name, limit] of Object.entries(mebibytes)) {
 }
 for (const code of [
   'too_many_turns',
+  'request_limit_reached',
   'too_many_bodies',
   'identity_limit_reached',
   'session_limit_reached',
