@@ -6,10 +6,11 @@ const ENTRY_POINTS = ['index', 'store/redis/index', 'harness/cli'];
 
 /** An app that never calls one of these functions does not load its module. */
 const LAZY = {
-  'harness/harness-guard': 'harnessGuard',
-  'harness/hook-config': 'hookConfig',
-  'mcp/router': 'mcpSessionRouter',
-  'turns/turn-guard': 'turnGuard',
+  './harness/harness-guard.js': 'harnessGuard',
+  './harness/hook-config.js': 'hookConfig',
+  './mcp/router.js': 'mcpSessionRouter',
+  './turns/turn-guard.js': 'turnGuard',
+  'express-rate-limit': 'ipKeyGenerator',
 };
 
 /** unbash is ESM-only. The part of zod that we use loads in a sixth of the time of the whole. */
@@ -18,19 +19,18 @@ const BUNDLED = ['unbash', 'zod'];
 const { dependencies, peerDependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
 const external = Object.keys({ ...dependencies, ...peerDependencies });
 
-/** Gives `lib/index.ts` a stand-in for each lazy function, which requires the real one. */
+/** Puts a stand-in for each lazy function, which requires the real one. */
 const lazyFunctions = {
   name: 'lazy-functions',
   resolveId(path, importer) {
     if (importer?.startsWith('lazy:')) return { id: path, external: true };
-    const module = path.replace(/^\.\/|\.js$/g, '');
-    return importer?.endsWith('index.ts') && module in LAZY ? `lazy:${module}` : null;
+    return path in LAZY ? `lazy:${path}` : null;
   },
   load(id) {
-    const module = /^lazy:(.+)/.exec(id)?.[1];
-    const name = LAZY[module];
+    const path = /^lazy:(.+)/.exec(id)?.[1];
+    const name = LAZY[path];
     if (!name) return null;
-    return `export const ${name} = (...args) => require('./${module}.js').${name}(...args);`;
+    return `export const ${name} = (...args) => require('${path}').${name}(...args);`;
   },
 };
 
@@ -46,11 +46,12 @@ rmSync('dist', { recursive: true, force: true });
 execSync('tsc --project lib', { stdio: 'inherit' });
 
 // A few files load several times faster than many. What two of them need goes into a shared one.
-const modules = [...ENTRY_POINTS, ...Object.keys(LAZY)];
+const lazyParts = Object.keys(LAZY).flatMap((path) => /^\.\/(.+)\.js$/.exec(path)?.[1] ?? []);
+const modules = [...ENTRY_POINTS, ...lazyParts];
 await build({
   input: Object.fromEntries(modules.map((name) => [name, `lib/${name}.ts`])),
   platform: 'node',
-  external: external.filter((name) => !BUNDLED.includes(name)),
+  external: external.filter((name) => !BUNDLED.includes(name) && !(name in LAZY)),
   makeAbsoluteExternalsRelative: false,
   resolve: { symlinks: false },
   plugins: [lazyFunctions],

@@ -1,8 +1,6 @@
 import { describe, expect, test } from '@jest/globals';
 import express from 'express';
-import { ipKeyGenerator } from 'express-rate-limit';
 import session from 'express-session';
-import fc from 'fast-check';
 import request from 'supertest';
 import { testRegistry } from '../support/registry.js';
 
@@ -202,25 +200,4 @@ describe('with no principal, the owner', () => {
     expect(await ownerOf({ Cookie: `theme=light; ${cookie}` })).toBe(owner);
     expect(await ownerOf({ Cookie: 'theme=dark' })).not.toBe(owner);
   });
-});
-
-test('names an IPv6 client as express-rate-limit does, however its address is written', () => {
-  const { registry } = testRegistry();
-  const group = fc.constantFrom('0', '0', '0000', '1', 'ff', '100', 'ffff', 'FFFF', '0db8');
-  const sparse = fc.array(group, { minLength: 8, maxLength: 8 }).map((groups) => groups.join(':'));
-  const start = fc.constantFrom('::', '::ffff:', '::FFFF:0:', '0:0:0:0:0:ffff:', '64:ff9b::');
-  const embedding = fc.tuple(start, fc.oneof(fc.ipV4(), fc.constant('c000:201')));
-  const plain = fc.constantFrom('::', '::1', '1::', 'fe80::1%eth0', 'fe80::1%eth0.7');
-  const address = fc.oneof(
-    fc.ipV6(),
-    sparse,
-    plain,
-    embedding.map((parts) => parts.join('')),
-  );
-  fc.assert(
-    fc.property(address, (ip) => {
-      expect(registry.callerOf({ headers: {}, url: '/', ip }).address).toBe(ipKeyGenerator(ip));
-    }),
-    { seed: 56, numRuns: 1000 },
-  );
 });

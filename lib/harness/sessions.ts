@@ -10,8 +10,14 @@ import {
   type Usage,
 } from '../store/contract.js';
 import type { HookEvent } from './event.js';
-import { GATE_NAME, type GateState, type Mark, OPENED_BY_MARK } from './gates/gate.js';
-import { gateField, gateStateOf, surplusAgentGates } from './gates/stored.js';
+import type { GateState, Mark } from './gates/gate.js';
+import {
+  GATE_NAME,
+  gateField,
+  gateStateOf,
+  OPENED_BY_MARK,
+  surplusAgentGates,
+} from './gates/stored.js';
 
 export const SESSION_IDLE_MS = 24 * 3_600_000;
 /** A session of over 2 KiB, such as one with a very long `cwd`, counts as more than one. */

@@ -1,5 +1,6 @@
 import { isIP } from 'node:net';
 import type { Request } from 'express';
+import { ipKeyGenerator } from 'express-rate-limit';
 import { memoized } from './memoized.js';
 
 export const UNKNOWN_ADDRESS = 'unknown';
@@ -9,43 +10,15 @@ const WITH_PORT = /^(?:([\d.]+):\d+|\[(.+)\](?::\d+)?)$/;
 const LOOPBACK = /^(?:::1$|(?:::ffff:)?127\.)/i;
 const MAX_IP_LENGTH = 80;
 
-type Groups = [number, number, number, number, number, number, number, number];
-const ZEROS: Groups = [0, 0, 0, 0, 0, 0, 0, 0];
-
+/** Parsing an IPv6 address costs more than all the rest of a decision. About 5 MB when full. */
 const clientOf = memoized((ip) => {
   const [, ipv4, ipv6] = WITH_PORT.exec(ip) ?? [];
   const bare = ipv4 ?? ipv6 ?? ip;
   // Express passes on whatever text a trusted proxy forwarded.
   const version = ip.length > MAX_IP_LENGTH ? 0 : isIP(bare);
-  return version === 6 ? clientOfIpv6(bare.replace(/%.*/, '')) : version ? bare : UNKNOWN_ADDRESS;
-});
-
-/** These are the names that express-rate-limit gives. */
-function clientOfIpv6(ip: string): string {
-  const [a, b, c, d, e, f, g, h] = groupsOf(ip);
-  // IPv4-mapped (RFC 4291 §2.5.5.2), -translated (RFC 2765), or -compatible, which `::1` is not.
-  const marked = e === 0 ? f === 0xffff || (f === 0 && ip.includes('.')) : e === 0xffff && f === 0;
-  if (marked && a + b + c + d === 0) return [g >> 8, g & 255, h >> 8, h & 255].join('.');
-  const prefix = [a, b, c, d & 0xff00];
-  while (prefix.at(-1) === 0) prefix.pop();
-  return `${prefix.map((group) => group.toString(16)).join(':')}::/56`;
-}
-
-/** The eight groups of a valid address. A `::` stands for zeros, and the last two may be IPv4. */
-function groupsOf(ip: string): Groups {
-  const groups: number[] = [];
-  let gap = 0;
-  for (const part of ip.split(':')) {
-    if (part === '') gap = groups.length;
-    else if (!part.includes('.')) groups.push(Number.parseInt(part, 16));
-    else {
-      const value = part.split('.').reduce((sum, byte) => sum * 256 + Number(byte), 0);
-      groups.push(value >>> 16, value & 0xffff);
-    }
-  }
-  groups.splice(gap, 0, ...ZEROS.slice(groups.length));
-  return groups as Groups;
-}
+  if (version === 0) return UNKNOWN_ADDRESS;
+  return version === 6 ? ipKeyGenerator(bare) : bare;
+}, 2 ** 15);
 
 /** One name for each client: its IPv4 address, or its IPv6 /56 prefix. */
 export function addressOf(req: Request): string {

@@ -4,15 +4,15 @@ import type { Core, Snapshot } from './core.js';
 import type { DecisionListener } from './decisions.js';
 
 export interface Registry {
-  /** Who is calling, as all four parts see it. */
+  /** Who is calling, as all the parts see it. */
   callerOf(source: CallerLike): Caller;
-  /** Opens a harness gate. With no session, opens it for all the owner's sessions for a while. */
+  /** Opens a harness gate. With no session, opens it for all the owner's, for the gate's `windowMs`. */
   mark(caller: CallerLike, gateName: string): Promise<void>;
-  /** Drops a session's keys, gates, agent counters and MCP sessions; never the caller's budget. */
+  /** Stops a session's turn, and drops its keys, gates, agent counters and MCP sessions. */
   endSession(caller: CallerLike): Promise<void>;
-  /** Drops all that belongs to the caller's owner, on every instance, but for its budgets. */
+  /** Drops all that belongs to the caller's owner, on every instance, except its budgets. */
   forget(caller: CallerLike): Promise<void>;
-  /** Hears each replay, soft cap, refusal, allow, deny, eviction and rebuild. */
+  /** Hears each decision that a part makes, such as a replay, a refusal or an eviction. */
   on(event: 'decision', listener: DecisionListener): Registry;
   off(event: 'decision', listener: DecisionListener): Registry;
   /** Counts and bytes for each part. It visits every entry, so keep it off the request path. */
@@ -28,8 +28,8 @@ export interface Registry {
 
 export const cores = new WeakMap<Registry, Core>();
 
-/** The registry of every part that is given none. It is made above this folder, as it needs parts. */
-export let defaultRegistry: Registry;
+/** `create-registry.ts` sets this, since making a registry takes a part, which is not ours to import. */
+let defaultRegistry: Registry;
 
 export function setDefaultRegistry(registry: Registry): void {
   defaultRegistry = registry;

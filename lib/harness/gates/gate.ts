@@ -2,10 +2,8 @@ import * as z from 'zod';
 import { positiveInteger } from '../../options.js';
 import type { Outcome } from '../dialects/dialect.js';
 import { type Matcher, matchersOption } from './matcher.js';
-import { gateField } from './stored.js';
+import { GATE_NAME, gateField, OPENED_BY_MARK } from './stored.js';
 
-export const GATE_NAME = /^\P{Cc}{1,64}$/u;
-export const OPENED_BY_MARK = 'mark';
 /** A run whose post-tool event never comes is pushed out by later ones. */
 const MAX_RUNS = 16;
 const SPOILS = new Set<Run['needs']>(['success', 'no-failure', 'unproven']);

@@ -2,6 +2,9 @@
 import type { Fields } from '../../store/contract.js';
 import type { CompiledGate, GateState } from './gate.js';
 
+export const GATE_NAME = /^\P{Cc}{1,64}$/u;
+export const OPENED_BY_MARK = 'mark';
+
 const MAX_AGENT_GATES = 256;
 /** Names and states together. An ordinary gate takes about 150 characters. */
 const MAX_AGENT_GATES_LENGTH = 64 * 1024;
