@@ -23,7 +23,8 @@ export function parseOptions<Schema extends z.ZodObject>(
   if (isRequest(options)) {
     throw optionError(factory, `mount ${factory}(), with the parentheses, not ${factory} itself`);
   }
-  const result = schema.safeParse(options ?? {});
+  // Options are parsed once, so compiling a parser for them would only cost time.
+  const result = schema.safeParse(options ?? {}, { jitless: true });
   if (result.success) return result.data;
 
   const problems = result.error.issues.map(({ code, path, message }) => {

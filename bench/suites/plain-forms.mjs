@@ -27,8 +27,17 @@ export const cases = [
     measure: 'wall',
     setup: { form: 'load' },
     contestants: {
-      express: { modules: ['express'] },
-      'express and sessionward': { modules: ['express', 'sessionward'] },
+      node: { script: '0' },
+      express: { script: "require('express')" },
+      'express and two guards': {
+        script: `require('express');
+          const { floodGuard, idempotencyKey } = require('sessionward');
+          floodGuard(), idempotencyKey();`,
+      },
+    },
+    ratios: {
+      'of the time that Express takes': (m) =>
+        (m['express and two guards'] - m.express) / (m.express - m.node),
     },
   },
 ];
@@ -76,8 +85,7 @@ const forms = {
     };
   },
 
-  load({ modules }) {
-    const script = modules.map((name) => `require('${name}')`).join(';');
+  load({ script }) {
     return () => execFileSync(process.execPath, ['--eval', script], { cwd: import.meta.dirname });
   },
 };
