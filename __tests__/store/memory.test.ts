@@ -201,13 +201,18 @@ describe('a store full of finished answers', () => {
     expect((await logs.usage(0)).entries).toBeGreaterThan(entries - 5);
   });
 
-  test('keeps no large event outside its limit for a log that is still open', async () => {
+  test('takes a large event from a log that is still open, which goes on without it', async () => {
     const { logs } = full();
-    await times(20, (n) => {
-      const writer = logs.at(ALICE, `k${n}`, () => 0).open({ ...terms, kind: 'events' });
-      writer.append('x'.repeat(300_000));
-    });
-    expect((await logs.usage(0)).bytes).toBeLessThanOrEqual(1_000_000);
+    const logOf = (n) => logs.at(ALICE, `k${n}`, () => 0);
+    const writers = await times(20, (n) => logOf(n).open({ ...terms, kind: 'events' }));
+    for (const writer of writers) writer.append('x'.repeat(300_000));
+    expect((await logs.usage(0)).bytes).toBeLessThanOrEqual(1_020_000);
+
+    writers[0].append('next');
+    await Promise.all([writers[0].end(), writers[1].end()]);
+    const chunks = [Buffer.from('next')];
+    expect(await logOf(0).read(0)).toMatchObject({ state: 'ended', first: 1, chunks });
+    expect(await logOf(1).read(0)).toBeUndefined();
   });
 
   test('keeps most of its room from one owner that never finishes, and half from many', async () => {

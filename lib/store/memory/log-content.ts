@@ -94,9 +94,11 @@ export class Events implements LogContent {
 
   /** Drops the oldest until the rest fit. The newest always stays, as does all from `upTo` on. */
   trim(maxBytes: number, upTo = Infinity): void {
-    for (; this.size > maxBytes && this.first < Math.min(upTo, this.last - 1); this.first += 1) {
-      this.size -= this.#events.get(this.first)!.length + BYTES_PER_EVENT;
-      this.#events.delete(this.first);
-    }
+    while (this.size > maxBytes && this.first < Math.min(upTo, this.last - 1)) this.dropOldest();
+  }
+
+  dropOldest(): void {
+    this.size -= this.#events.get(this.first)!.length + BYTES_PER_EVENT;
+    this.#events.delete(this.first++);
   }
 }

@@ -209,6 +209,8 @@ export class MemoryLogs implements Logs {
 
   #finish(log: StoredLog, state: 'ended' | 'broken'): void {
     if (log.state !== 'open') return;
+    // A log that has lost its last event must not read as ended.
+    if (log.content.first > 0 && log.content.size === 0) return this.#drop(log);
     log.state = state;
     if (state === 'broken') log.content = new Bytes();
     this.#account(log);
@@ -251,10 +253,11 @@ export class MemoryLogs implements Logs {
     log.entry = undefined;
     const { state, terms, content } = log;
     if (state !== 'open' || terms.kind !== 'events') return this.#drop(log);
-    (content as Events).trim(0);
-    // Its newest event stays, but outside the budget, so it has to be a small one.
-    if (content.size > PAGE_BYTES) this.#drop(log);
-    else this.#trimmed.add(log);
+    const events = content as Events;
+    events.trim(0);
+    // Its newest event would stay outside the budget, which only a small one may.
+    if (events.size > PAGE_BYTES) events.dropOldest();
+    this.#trimmed.add(log);
   }
 
   #drop(log: StoredLog | undefined): void {
