@@ -7,7 +7,7 @@ import { discard, hastenCollection, Received, utf8 } from './received.js';
 
 const MIB = 2 ** 20;
 /** A body that weighs less takes no room, so large ones never crowd out the ordinary. */
-const LIGHT = 128 * 1024;
+export const LIGHT = 128 * 1024;
 /** A sender that holds room loses it unless it sends another `LIGHT` bytes within this time. */
 const STALL_MS = 15_000;
 const BACKSLASH = 0x5c;
@@ -47,7 +47,7 @@ export interface JsonBody {
   value: unknown;
   /** Earlier middleware read the body, so the app's own limit applied. */
   parsedByApp: boolean;
-  /** About what the value takes on the heap. 0 for a short body, or one that the app parsed. */
+  /** About what the value takes on the heap. 0 if the app parsed it, or it was not weighed. */
   weight: number;
 }
 
@@ -60,8 +60,11 @@ export type JsonBodyReader = (
   owner: string,
 ) => Promise<JsonBody | Unread>;
 
-/** Reads a JSON body of any content type, charset and encoding, parsed already or not. */
-export function jsonBodyReader(maxBytes: number): JsonBodyReader {
+/**
+ * Reads a JSON body of any content type, charset and encoding, parsed already or not. One that is
+ * too short to need room is weighed only with `weighsAll`.
+ */
+export function jsonBodyReader(maxBytes: number, { weighsAll = false } = {}): JsonBodyReader {
   const maxWeight = Math.max(MAX_WEIGHT, 2.5 * maxBytes);
 
   return async (req, res, owner) => {
@@ -79,7 +82,8 @@ export function jsonBodyReader(maxBytes: number): JsonBodyReader {
     if (typeof text !== 'string' || text === '') return malformed('is empty');
 
     // Even the densest JSON of an ordinary event's length is light.
-    const weight = text.length * MAX_WEIGHT_OF_CHARACTER <= LIGHT ? 0 : weigh(text, maxWeight);
+    const surelyLight = text.length * MAX_WEIGHT_OF_CHARACTER <= LIGHT;
+    const weight = surelyLight && !weighsAll ? 0 : weigh(text, maxWeight);
     if (weight > maxWeight || !room.growTo(weight)) {
       starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
       return weight > maxWeight ? TOO_HEAVY : NO_ROOM;
@@ -163,8 +167,7 @@ function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | 
     }
 
     function onData(chunk: Buffer | string): void {
-      hastenCollection(chunk);
-      if (refusal) return;
+      if (refusal) return hastenCollection(chunk);
       const length = received.add(typeof chunk === 'string' ? Buffer.from(chunk) : chunk);
       if (length > maxBytes) return refuse(tooLarge(maxBytes));
       // Its text will be held beside it.

@@ -3,10 +3,9 @@ import { constants } from 'node:buffer';
 import { StringDecoder } from 'node:string_decoder';
 
 /** Up to these, a body is kept as the chunks that it came in. Each chunk is an object. */
-const MAX_CHUNKED_BYTES = 128 * 1024;
+const MAX_CHUNKED_BYTES = 2 ** 20;
 const MAX_CHUNKS = 256;
 const DECODED_AT_ONCE = 256 * 1024;
-const LARGE_CHUNK_BYTES = 16 * 1024;
 
 /**
  * The bytes of a body as they arrive. Chunks that are held for long wait for a full garbage
@@ -41,6 +40,7 @@ export class Received {
     const maxByteLength = Math.min(this.maxBytes, 4 * constants.MAX_STRING_LENGTH);
     const large = (this.#large ??= new ArrayBuffer(0, { maxByteLength }));
     for (const chunk of this.#chunks.splice(0)) {
+      hastenCollection(chunk);
       const at = large.byteLength;
       large.resize(Math.min(at + chunk.length, maxByteLength));
       new Uint8Array(large).set(chunk.subarray(0, large.byteLength - at), at);
@@ -59,7 +59,7 @@ export function discard({ buffer }: Buffer): void {
  * copy on the heap makes each chunk count towards the next collection.
  */
 export function hastenCollection(chunk: Buffer | string): void {
-  if (chunk.length >= LARGE_CHUNK_BYTES) chunk.toString('latin1');
+  chunk.toString('latin1');
 }
 
 const decoder = new StringDecoder();
