@@ -6,7 +6,7 @@ import { testRegistry } from '../support/registry.js';
 import { connect } from './support/clients.js';
 import { bearer, setUp, verifyToken } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
-import { answerOf, open, rpc, stateless, textOf, toolCall } from './support/wire.js';
+import { answerOf, open, refusalOf, rpc, stateless, textOf, toolCall } from './support/wire.js';
 
 const BLOCKED = /Too many calls/;
 
@@ -29,6 +29,30 @@ describe.each([false, true])('with a budget of one call, reusable: %s', (reusabl
     const flood = floodGuard({ registry: context.registry, blockAfter: 1 });
     return setUp({ context, flood, server, reusable, ...options });
   }
+
+  test.each(['factory', 'scope check'])(
+    'a stateless call whose %s throws is free',
+    async (place) => {
+      let failures = 2;
+      const fail = (here) => {
+        if (here === place && failures-- > 0) throw new Error('Not now.');
+      };
+      const failing = () => {
+        fail('factory');
+        const mcp = server();
+        mcp.registerTool('risky', { scopeChallenge: () => fail('scope check') }, () =>
+          text('done'),
+        );
+        return mcp;
+      };
+      const { url, warnings } = await setUpBudget({ server: failing });
+      for (let attempt = 0; attempt < 2; attempt += 1) {
+        expect(await refusalOf(stateless(url, toolCall('risky')))).toEqual([500, 'server_failed']);
+      }
+      expect(warnings).toContain('server_failed');
+      expect(await textOf(stateless(url, toolCall('risky')))).toBe('done');
+    },
+  );
 
   test.each(['v2', 'negotiating'])(
     "the %s client's call that asks a question costs one",

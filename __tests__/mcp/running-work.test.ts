@@ -37,10 +37,10 @@ test.each([
   ['an address', {}],
 ])('the running stateless calls of %s are bounded, and leave room for others', async (_, own) => {
   const { url, fill } = await setUpFilling();
-  const call = (tool, headers) => stateless(url, toolCall(tool), { headers });
+  const call = (tool, headers) => stateless(url, toolCall(tool, 'x'.repeat(1500)), { headers });
   const running = await fill(() => call('hold', own));
   expect(running.length).toBeGreaterThanOrEqual(256);
-  expect(running.length).toBeLessThan(400);
+  expect(running.length).toBeLessThan(500);
   expect((await call('echo', login('bob'))).status).toBe(200);
   await finishAll(running);
   expect((await call('echo', own)).status).toBe(200);
@@ -51,7 +51,7 @@ test("the bodies of one principal's running calls are bounded, until they are an
   const session = await open(url, login('ann'));
   const text = 'x'.repeat(4e6);
   const running = await fill(() => session.send(toolCall('hold', text)));
-  expect(running).toHaveLength(2);
+  expect(running).toHaveLength(3);
   expect(await session.status()).toBe(200);
   expect(await (await open(url, login('bob'))).call('echo', text)).toHaveLength(4e6);
   await finishAll(running.splice(0, 1));
@@ -66,8 +66,35 @@ test('a dense body counts for what it takes on the heap, and not for its bytes',
   const running = await fill(() =>
     session.send(rpc('tools/call', { name: 'hold', arguments: input })),
   );
-  expect(running).toHaveLength(2);
+  expect(running).toHaveLength(3);
   await finishAll(running);
+});
+
+test("the heaviest call and its caller's light ones do not shut each other out", async () => {
+  const { url, next } = await setUpFilling();
+  const session = await open(url, login('ann'));
+  const input = { rows: Array.from({ length: 400_000 }, () => ({})) };
+  const running = [];
+  for (const call of [toolCall('hold'), rpc('tools/call', { name: 'hold', arguments: input }, 2)]) {
+    const response = session.send(call);
+    running.push({ ...(await next('held')), response });
+  }
+  expect(await session.call('echo', 'light')).toBe('light');
+  expect((await open(url, login('ann'))).id).toBeTruthy();
+  await finishAll(running);
+});
+
+test('stateless notifications are bounded too, since each builds a server', async () => {
+  let release;
+  const built = new Promise((resolve) => (release = resolve));
+  const { url } = await setUp({ before: () => built });
+  const note = notification('notifications/message', { data: 'x'.repeat(4e6) });
+  const responses = Array.from({ length: 4 }, () =>
+    stateless(url, note, { headers: login('ann') }),
+  );
+  expect(await refusalOf(Promise.race(responses))).toEqual(FULL);
+  release();
+  expect((await Promise.all(responses)).filter(({ status }) => status === 202)).toHaveLength(3);
 });
 
 test('both eras and all callers share one bound, and the heavy leave room for the light', async () => {
@@ -81,7 +108,7 @@ test('both eras and all callers share one bound, and the heavy leave room for th
       await fill(() => (index % 2 ? stateless(url, hold, { headers }) : session.send(hold))),
     );
   }
-  expect(held.map(({ length }) => length)).toEqual([16, 12, 6, 3, 2, 1, 0]);
+  expect(held.map(({ length }) => length)).toEqual([23, 11, 5, 3, 1, 1, 0]);
   expect((await stateless(url, toolCall('echo'), { headers: login('light') })).status).toBe(200);
   await finishAll(held.flat());
 });
@@ -93,7 +120,7 @@ test('any number of addresses leave room for a principal', async () => {
   const running = await fill((index) =>
     stateless(url, toolCall('hold', text), { headers: { 'X-Forwarded-For': `192.0.2.${index}` } }),
   );
-  expect(running).toHaveLength(16);
+  expect(running).toHaveLength(18);
   expect(await (await open(url, login('ann'))).call('echo', text)).toBe(text);
   await finishAll(running);
 });
@@ -104,7 +131,7 @@ test('the calls of many sessions are bounded together, and a cancel still gets t
   const text = 'x'.repeat(1e5);
   const hold = (index) => sessions[index % 2].send(toolCall('hold', text, undefined, index));
   const running = await fill(hold);
-  expect(running.length).toBeLessThan(80);
+  expect(running.length).toBeLessThan(120);
   await sessions[0].send(notification('notifications/cancelled', { requestId: 0 }));
   expect(await sessions[1].call('echo', text)).toBe(text);
   await finishAll(running);
@@ -112,7 +139,8 @@ test('the calls of many sessions are bounded together, and a cancel still gets t
 
 test('a higher maxSessions lets more run', async () => {
   const { url, fill } = await setUpFilling({ maxSessions: 512 });
-  const running = await fill(() => stateless(url, toolCall('hold', 'x'.repeat(4e6))));
-  expect(running).toHaveLength(4);
+  const hold = toolCall('hold', 'x'.repeat(4e6));
+  const running = await fill(() => stateless(url, hold, { headers: login('ann') }));
+  expect(running).toHaveLength(6);
   await finishAll(running);
 });

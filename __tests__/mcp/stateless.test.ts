@@ -1,5 +1,7 @@
 import { once } from 'node:events';
 import { describe, expect, test } from '@jest/globals';
+import { McpServer } from '@modelcontextprotocol/server';
+import { EventsExtension } from '@modelcontextprotocol/server/ext/events';
 import { z } from 'zod';
 import { login, setUp } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
@@ -21,6 +23,27 @@ const listen = async (url, notifications) => {
 };
 
 describe.each([false, true])('reusable: %s', (reusable) => {
+  test('gives a client that keeps up every notification of a burst', async () => {
+    const { url, next } = await setUp({ reusable });
+    const response = stateless(url, toolCall('hold', '', { progressToken: 7 }));
+    const { notify, finish } = await next('held');
+    const message = 'x'.repeat(1e6);
+    const send = (progress) =>
+      notify({ method: 'notifications/progress', params: { progressToken: 7, progress, message } });
+    void Promise.all([1, 2, 3, 4, 5, 6, 7, 8].map(send)).then(() => finish('done'));
+    expect(await eventsOf(await response).rest()).toHaveLength(9);
+  });
+
+  test('closes a server that was still being built when its caller was forgotten', async () => {
+    const before = () => registry.forget({ principal: 'ann' });
+    const { url, registry, next } = await setUp({ reusable, before });
+    const closed = next('closed');
+    await expect(stateless(url, toolCall('echo'), { headers: login('ann') })).rejects.toThrow(
+      'fetch',
+    );
+    expect(await closed).toBe('forgotten');
+  });
+
   test('streams progress, with no event id to resume from', async () => {
     const { url, next } = await setUp({ reusable });
     const response = stateless(url, toolCall('hold', '', { progressToken: 7 }, 'mine'));
@@ -118,11 +141,11 @@ describe.each([false, true])('reusable: %s', (reusable) => {
     const response = stateless(url, toolCall('hold', '', { progressToken: 7 }));
     const { notify, finish } = await next('held');
     const params = { progressToken: 7, progress: 1, message: 'x'.repeat(1e6) };
-    for (let count = 0; count < 20; count += 1)
+    for (let count = 0; count < 40; count += 1)
       void notify({ method: 'notifications/progress', params });
     finish('done');
     const heard = await eventsOf(await response).rest();
-    expect(heard.length).toBeLessThan(10);
+    expect(heard.length).toBeLessThan(25);
     expect(heard.at(-1).result.content[0].text).toBe('done');
   });
 
@@ -232,4 +255,16 @@ test('a listen stream cannot keep a large request in memory', async () => {
   const response = await stateless(url, request);
   expect(response.status).toBe(413);
   expect([await refusalOf(response), built]).toEqual([[413, 'listen_too_large'], []]);
+});
+
+test('an open events/stream does not hold up a shutdown', async () => {
+  const extension = new EventsExtension({});
+  extension.registerEvent('tick', { emitOnly: true, payloadSchema: z.object({}) });
+  const server = () => new McpServer({ name: 'test', version: '1' }, { extensions: [extension] });
+  const { url, registry, warnings } = await setUp({ server });
+  const response = await stateless(url, rpc('events/stream', { name: 'tick' }));
+  expect(response.headers.get('content-type')).toBe('text/event-stream');
+  await registry.close({ timeoutMs: 10_000 });
+  expect(warnings).toEqual([]);
+  await expect(response.text()).rejects.toThrow('terminated');
 });

@@ -3,7 +3,7 @@ import { isPrincipalOwner } from '../store/owner.js';
 interface Holding<Item> {
   items: Set<Item>;
   bytes: number;
-  spared: boolean;
+  losesLast: boolean;
 }
 
 /** Things that this process holds, by whose budget each is, and who gives way when it is full. */
@@ -25,8 +25,8 @@ export class Crowd<Item> {
     this.delete(item);
     this.#members.set(item, { owner, bytes });
     this.#bytes += bytes;
-    const spared = this.principalsFirst && isPrincipalOwner(owner);
-    const own = this.#byOwner.get(owner) ?? { items: new Set<Item>(), bytes: 0, spared };
+    const losesLast = this.principalsFirst && isPrincipalOwner(owner);
+    const own = this.#byOwner.get(owner) ?? { items: new Set<Item>(), bytes: 0, losesLast };
     this.#byOwner.set(owner, own);
     own.items.add(item);
     own.bytes += bytes;
@@ -52,7 +52,7 @@ export class Crowd<Item> {
   evict(): Item {
     let loser: Holding<Item> | undefined;
     for (const own of this.#byOwner.values()) {
-      if (!loser || (own.spared === loser.spared ? own.bytes > loser.bytes : loser.spared))
+      if (!loser || (own.losesLast === loser.losesLast ? own.bytes > loser.bytes : loser.losesLast))
         loser = own;
     }
     const [oldest] = loser!.items;

@@ -59,9 +59,13 @@ export class Endpoint implements Part {
   constructor(private readonly settings: McpSettings) {
     const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
-    this.#readBody = jsonBodyReader(maxBodyBytes);
+    this.#readBody = jsonBodyReader(maxBodyBytes, { weighsAll: true });
     this.#running = new RunningWork(settings);
-    this.#name = new RouterName(core, name, (news) => void this.#hear(news));
+    this.#name = new RouterName(core, name, (news) => {
+      this.#hear(news).catch((error: unknown) => {
+        core.warnings.fault('server_failed', "Another instance's news was dropped", error);
+      });
+    });
     this.#builds = new Builds(server, core.warnings);
     if (reusable) this.#reuse = new Reuse(settings, () => void this.#name.tell({ kind: 'stale' }));
     this.#table = new SessionTable(settings, this.#builds, this.#reuse);
@@ -93,8 +97,7 @@ export class Endpoint implements Part {
     if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
     const post = body && parsePost(body.value);
     if (post instanceof Refusal) return this.#refuse(visit, post);
-    // A cancel or an answer always gets through, since running work may be waiting for it.
-    const calls = post?.messages.filter(isRequest) ?? [];
+    const calls = post?.messages.filter((message) => takesRoom(req, message)) ?? [];
     const era = calls.some((call) => isStateless(req, call)) ? 'stateless' : 'session';
     const giveBack =
       calls.length > 0 ? this.#running.take(visit, body!, era, calls.length) : undefined;
@@ -152,7 +155,7 @@ export class Endpoint implements Part {
 
   /** Looking now and then costs a request nothing, and keeps the process alive meanwhile. */
   async drain(): Promise<void> {
-    this.#stateless.listeners.end();
+    this.#stateless.letGoOfReaders();
     await this.#table.letGoOfReaders();
     while (!this.#closed && (this.#table.busy || this.#stateless.busy)) await delay(DRAIN_POLL_MS);
   }
@@ -239,6 +242,14 @@ function isStateless(req: Request, message?: Message): boolean {
   const claimed = message && 'method' in message ? message.params?._meta : undefined;
   if (claimed?.[Envelope.version] !== undefined) return true;
   return sessionHeader(req) === undefined && (versionHeader(req) ?? '') >= STATELESS_VERSION;
+}
+
+/**
+ * Every stateless message needs a server. In a session, a cancel or an answer always gets through,
+ * since running work may be waiting for it.
+ */
+function takesRoom(req: Request, message: Message): boolean {
+  return isStateless(req, message) || (isRequest(message) && message.method !== 'tasks/cancel');
 }
 
 function isInitialize(message: Message): message is RpcRequest {

@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { sendJson } from '../http/respond.js';
 import type { LogPage } from '../store/contract.js';
+import { MAX_BURST_BYTES } from '../store/memory/log-content.js';
 import { Pump } from '../stream/pump.js';
 import { eventOf, KEEP_ALIVE, openEventStream } from '../stream/sse.js';
 
@@ -122,6 +123,7 @@ class PrivateStream implements ReplyStream {
   readonly reader: Pump;
   readonly #unread = new Set<Buffer>();
   #unreadBytes = 0;
+  #burst: NodeJS.Immediate | undefined;
   #state: LogPage['state'] = 'open';
 
   constructor(res: ServerResponse) {
@@ -131,20 +133,13 @@ class PrivateStream implements ReplyStream {
   }
 
   send(json: string): Promise<void> {
-    this.answer(json);
+    this.#push(json);
     return this.reader.caughtUp();
   }
 
   /** The answer is the last event, so nothing pushes it out. */
   answer(json: string): void {
-    for (const oldest of this.#unread) {
-      if (this.#unreadBytes <= MAX_UNREAD_BYTES) break;
-      this.#unread.delete(oldest);
-      this.#unreadBytes -= oldest.length;
-    }
-    const event = Buffer.from(eventOf('message', json));
-    this.#unread.add(event);
-    this.#unreadBytes += event.length;
+    this.#push(json);
   }
 
   end(): void {
@@ -153,6 +148,7 @@ class PrivateStream implements ReplyStream {
   }
 
   async read(after: number): Promise<LogPage> {
+    // A congested pump asks only for the figures, and must take nothing.
     if (after === Infinity) return NO_NEWS;
     const chunks = [...this.#unread];
     this.#unread.clear();
@@ -163,5 +159,19 @@ class PrivateStream implements ReplyStream {
   /** Each write wakes the reader itself. */
   watch(): () => void {
     return () => {};
+  }
+
+  #push(json: string): void {
+    // Even a fast client has had no chance to read what was sent in this turn of the event loop.
+    const room = MAX_UNREAD_BYTES + (this.#burst ? MAX_BURST_BYTES : 0);
+    this.#burst ??= setImmediate(() => (this.#burst = undefined));
+    for (const oldest of this.#unread) {
+      if (this.#unreadBytes <= room) break;
+      this.#unread.delete(oldest);
+      this.#unreadBytes -= oldest.length;
+    }
+    const event = Buffer.from(eventOf('message', json));
+    this.#unread.add(event);
+    this.#unreadBytes += event.length;
   }
 }

@@ -32,7 +32,7 @@ interface Cached {
 export class Reuse {
   readonly pool: ServerPool;
   /** Bounds the servers that sessions have replaced, and that are finishing their calls. */
-  readonly outgoing: Quota;
+  readonly outgoingQuota: Quota;
   readonly #answers: LRUCache<string, Cached>;
   #generation = 0;
   /** The generation at which the app last announced a change. */
@@ -51,7 +51,7 @@ export class Reuse {
       perf: { now: settings.core.now },
     });
     const each = settings.maxSessionsPerIdentity;
-    this.outgoing = new Quota({ each, total: 2 * each });
+    this.outgoingQuota = new Quota({ each, total: 2 * each });
     this.pool = new ServerPool(settings, this);
   }
 

@@ -23,7 +23,7 @@ export class SessionReuse {
   /** Replaced servers that have yet to finish their calls, with the way to give back each place. */
   readonly #outgoing = new Map<SessionServer, () => void>();
   /** Requests that have been given a server, and have yet to call it. */
-  readonly #claims = new Map<Visit, SessionServer>();
+  readonly #lent = new Map<Visit, SessionServer>();
 
   constructor(
     readonly shared: Reuse,
@@ -62,18 +62,21 @@ export class SessionReuse {
     return this.shared.outgrown(stamps.get(server)!, visit);
   }
 
-  claim(visit: Visit, server: SessionServer): void {
-    this.#claims.set(visit, server);
+  lend(visit: Visit, server: SessionServer): void {
+    this.#lent.set(visit, server);
   }
 
   release(visit: Visit): void {
-    this.#claims.delete(visit);
+    this.#lent.delete(visit);
     this.closeIdle();
   }
 
   /** Takes over a server that the visit is replacing, and closes it as soon as it is idle. */
   retire(server: SessionServer, { caller }: Visit): Refusal | undefined {
-    const giveBack = this.shared.outgoing.take(budgetOwnerOf(caller), this.#inUse(server) ? 1 : 0);
+    const giveBack = this.shared.outgoingQuota.take(
+      budgetOwnerOf(caller),
+      this.#inUse(server) ? 1 : 0,
+    );
     if (!giveBack) return TOO_MANY;
     this.#outgoing.set(server, giveBack);
     return undefined;
@@ -92,7 +95,7 @@ export class SessionReuse {
     return this.outgoing.map((server) => this.#remove(server));
   }
 
-  /** Tells apart the clients that may be answered differently. */
+  /** The handshake, and whether the session pairs: all of a client that an answer may depend on. */
   get #client(): string {
     const { pairs = 0, hello } = this.record.fields;
     return `${pairs}${hello}`;
@@ -105,6 +108,6 @@ export class SessionReuse {
   }
 
   #inUse(server: SessionServer): boolean {
-    return server.working || [...this.#claims.values()].includes(server);
+    return server.working || [...this.#lent.values()].includes(server);
   }
 }

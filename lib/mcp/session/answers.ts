@@ -5,6 +5,7 @@ import {
   jsonOf,
   responseJson,
   resultJson,
+  type RpcNotification,
   type RpcRequest,
 } from '../protocol.js';
 import type { Visit } from '../visit.js';
@@ -14,7 +15,7 @@ import type { Session } from './session.js';
 
 /** Where the router comes between a session's client and its server: for pairing, and the cache. */
 export class Answers {
-  readonly lists = new Lists((...asked) => this.#amended(...asked));
+  readonly lists = new Lists((session, request, answer) => this.#amended(session, request, answer));
 
   constructor(private readonly pairing: Pairing | undefined) {}
 
@@ -43,7 +44,7 @@ export class Answers {
     return resultJson(request.id, list);
   }
 
-  #amended(...[session, request, answer]: Parameters<Pairing['amend']>): Answer {
+  #amended(session: Session, request: Omit<RpcNotification, 'jsonrpc'>, answer: Answer): Answer {
     return this.pairing?.amend(session, request, answer) ?? answer;
   }
 }

@@ -29,15 +29,17 @@ const HELLO_TOO_LARGE = new Refusal(
   `The capabilities and client name in initialize are larger than ${MAX_HELLO_BYTES} bytes.`,
 );
 
-/** Opens a new session, whatever stale id the request carries. `begin` adds to its record. */
+/** Opens a new session, whatever stale id the request carries. */
 export async function initialize(
   table: SessionTable,
   answers: Answers,
   visit: Visit,
   request: RpcRequest,
-  begin: () => Fields | undefined,
+  pairingFields: () => Fields | undefined,
 ): Promise<Refusal | undefined> {
-  const hello = (await chargeAllocation(table.settings, visit)) ?? helloOf(request.params);
+  const tooOften = await chargeAllocation(table.settings, visit);
+  if (tooOften) return tooOften;
+  const hello = helloOf(request.params);
   if (hello instanceof Refusal) return hello;
   if (table.settings.core.draining) return SHUTTING_DOWN;
 
@@ -48,7 +50,7 @@ export async function initialize(
     hello: sharedCopy(hello),
     ...(caller.session !== undefined && { session: caller.session }),
     ...(caller.tenant !== undefined && { tenant: caller.tenant }),
-    ...begin(),
+    ...pairingFields(),
   });
   const session = table.enter(record, visit.caller);
   try {

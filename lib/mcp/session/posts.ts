@@ -109,7 +109,7 @@ export class Posts {
   async #readyServer(session: Session, visit: Visit, requests: RpcRequest[]) {
     // One account's request must never reach a server that was built for another, or for none.
     if (session.access !== visit.access) return SESSION_CHANGED;
-    const server = await session.servers.for(visit);
+    const server = await session.servers.serverFor(visit);
     if (server instanceof Refusal) return server;
     if (server.access !== visit.access) return SESSION_CHANGED;
     // A cancel, or an answer to the server's question, may come by way of another instance.
@@ -146,8 +146,8 @@ export class Posts {
     context: CallContext,
   ): void {
     const extra = extraOf(visit, context);
-    // V8 puts a function that is written into an assignment to a property in the old generation,
-    // where it would keep the whole request alive until a full collection.
+    // Do not write these as `extra.name = () => …`. V8 puts such a function in the old generation,
+    // where it keeps the whole request alive until a full collection.
     const closeSSEStream = () => reply.stream()?.reader.stop();
     const closeStandaloneSSEStream = () => void session.streams.getIfAny?.hangUp();
     if (session.streams.primed) Object.assign(extra, { closeSSEStream, closeStandaloneSSEStream });

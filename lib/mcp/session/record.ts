@@ -112,7 +112,7 @@ export class SessionRecords {
 
   /**
    * `forget` and `endSession` list an owner's sessions for `onSessionEnd`, and other instances list
-   * a record only once it is in the store's accounts. Asking for those settles them. Never rejects.
+   * a record only once it is in the store's ledger, which `usage` brings up to date. Never rejects.
    */
   async makeListable(share: Records): Promise<void> {
     const { core, onSessionEnd } = this.settings;

@@ -76,7 +76,7 @@ export class SessionServers {
   }
 
   /** A server that suits the visit. It is rebuilt once, however many like requests race for it. */
-  async for(visit: Visit): Promise<SessionServer | Refusal> {
+  async serverFor(visit: Visit): Promise<SessionServer | Refusal> {
     while (this.#rebuilding) {
       const built = await this.#rebuilding;
       if (built instanceof Refusal && !this.current) return built;
@@ -84,7 +84,7 @@ export class SessionServers {
     const { current, reuse } = this;
     const suits = current && !reuse?.outgrown(current, visit);
     const server = suits ? current : await this.rebuild(visit);
-    if (!(server instanceof Refusal)) reuse?.claim(visit, server);
+    if (!(server instanceof Refusal)) reuse?.lend(visit, server);
     return server;
   }
 
@@ -140,14 +140,14 @@ export class SessionServers {
     eviction?.victim.sleep('evicted');
 
     // Calls go on only while the session goes on acting for the same account.
-    const spared = reuse && current?.access === visit.access;
-    const refusal = spared && reuse.retire(current, visit);
+    const keepsItsCalls = reuse && current?.access === visit.access;
+    const refusal = keepsItsCalls && reuse.retire(current, visit);
     if (refusal) return refusal;
 
     const server = this.#unbuilt(visit.access);
     reuse?.stamp(server, visit);
     session.caller = visit.caller;
-    if (spared) this.#state = { kind: 'starting', server };
+    if (keepsItsCalls) this.#state = { kind: 'starting', server };
     else void this.#become({ kind: 'starting', server }, 'replaced');
     reuse?.closeIdle();
     return server;

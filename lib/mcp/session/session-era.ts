@@ -102,12 +102,12 @@ export class SessionEra {
     } else {
       // Only a server sends updates. If there is no room for one, `notify` still reaches the stream.
       const subscriber = access.kind !== 'provisional' && subscriptionsOf(record.fields).length > 0;
-      if (subscriber) await session.servers.for(visit);
+      if (subscriber) await session.servers.serverFor(visit);
       await streams.subscribe();
       if (session.ended) return SESSION_NOT_FOUND;
       await streams.get.listen(visit, lastEventId);
       const { lists } = this.#answers;
-      const server = lists.inDoubt(session).length > 0 && (await session.servers.for(visit));
+      const server = lists.inDoubt(session).length > 0 && (await session.servers.serverFor(visit));
       if (server && !(server instanceof Refusal)) void lists.check(session, server, visit);
     }
     // The session may have ended or changed hands, or a shutdown begun, while the stream opened.

@@ -23,13 +23,16 @@ const MODEST_SESSIONS = 8;
 
 type Limit = keyof typeof LIMIT_CODES;
 
-/** Seats are counted by principal. Provisional sessions count together, under null. */
-type Share = string | undefined | null;
+const UNPAIRED = Symbol('unpaired');
+const NO_PRINCIPAL = Symbol('no principal');
+
+/** Seats are counted by principal. Those that have none count together, in one of two groups. */
+type Group = string | typeof UNPAIRED | typeof NO_PRINCIPAL;
 
 interface Seat<Item> extends Pick<Caller, 'address'> {
   item: Item;
   kind: Visit['access']['kind'];
-  share: Share;
+  group: Group;
 }
 
 /** The session that has given way, and the code of the limit that was reached. */
@@ -38,7 +41,7 @@ type Eviction<Item> = { victim: Item; code: (typeof LIMIT_CODES)[Limit] };
 /** The policy of who may hold a server, and who gives way. It closes nothing itself. */
 export class Slots<Item extends Occupant> {
   readonly #seats = new Map<Item, Seat<Item>>();
-  readonly #shares = new Map<Share, Set<Seat<Item>>>();
+  readonly #groups = new Map<Group, Set<Seat<Item>>>();
 
   constructor(private readonly settings: McpSettings) {}
 
@@ -49,8 +52,8 @@ export class Slots<Item extends Occupant> {
   /** Seats the item, in another's place if need be. A refused item keeps the slot that it had. */
   reserve(item: Item, { caller, access }: Visit): Eviction<Item> | Refusal | undefined {
     const { principal, address } = caller;
-    const share = access.kind === 'provisional' ? null : principal;
-    const seat = { item, kind: access.kind, address, share };
+    const group: Group = access.kind === 'provisional' ? UNPAIRED : (principal ?? NO_PRINCIPAL);
+    const seat: Seat<Item> = { item, kind: access.kind, address, group };
     const before = this.#seats.get(item);
     this.release(item);
     const limit = this.#limitReached(seat);
@@ -69,45 +72,45 @@ export class Slots<Item extends Occupant> {
     const seat = this.#seats.get(item);
     if (!seat) return;
     this.#seats.delete(item);
-    const own = this.#shares.get(seat.share)!;
+    const own = this.#groups.get(seat.group)!;
     own.delete(seat);
-    if (own.size === 0) this.#shares.delete(seat.share);
+    if (own.size === 0) this.#groups.delete(seat.group);
   }
 
   #seat(seat: Seat<Item>): void {
     this.#seats.set(seat.item, seat);
-    this.#shares.set(seat.share, (this.#shares.get(seat.share) ?? new Set<Seat<Item>>()).add(seat));
+    this.#groups.set(seat.group, (this.#groups.get(seat.group) ?? new Set<Seat<Item>>()).add(seat));
   }
 
-  #limitReached({ share }: Seat<Item>): Limit | undefined {
+  #limitReached({ group }: Seat<Item>): Limit | undefined {
     const { settings } = this;
-    const own = share === null ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
-    if (share !== undefined && (this.#shares.get(share)?.size ?? 0) >= settings[own]) return own;
+    const own = group === UNPAIRED ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
+    if (group !== NO_PRINCIPAL && (this.#groups.get(group)?.size ?? 0) >= settings[own]) return own;
     return this.size >= settings.maxSessions ? 'maxSessions' : undefined;
   }
 
-  #victim({ share }: Seat<Item>, limit: Limit): Item | undefined {
+  #victim({ group }: Seat<Item>, limit: Limit): Item | undefined {
     const { core, resurrects, evictAfterIdleMs } = this.settings;
-    if (limit === 'maxSessionsPerIdentity') return idlest(this.#seatsOf(share));
-    if (share === null) return resurrects ? idlest(this.#seatsOf(null)) : undefined;
-    const unnamed = [...this.#seatsOf(undefined), ...this.#seatsOf(null)];
+    if (limit === 'maxSessionsPerIdentity') return idlest(this.#seatsOf(group));
+    if (group === UNPAIRED) return resurrects ? idlest(this.#seatsOf(UNPAIRED)) : undefined;
+    const unnamed = [...this.#seatsOf(NO_PRINCIPAL), ...this.#seatsOf(UNPAIRED)];
     const anonymous = resurrects ? idlest(unnamed) : undefined;
-    if (anonymous || share === undefined) return anonymous;
+    if (anonymous || group === NO_PRINCIPAL) return anonymous;
     if (!resurrects) return this.#fromCrowd(unnamed);
     const idle = idlest(this.#seats.values(), isRebuildable);
     if (idle && core.now() - idle.usedAt >= evictAfterIdleMs) return idle;
     return this.#fromCrowd(unnamed) ?? this.#fromHeaviest();
   }
 
-  #seatsOf(share: Share): Iterable<Seat<Item>> {
-    return this.#shares.get(share) ?? [];
+  #seatsOf(group: Group): Iterable<Seat<Item>> {
+    return this.#groups.get(group) ?? [];
   }
 
-  /** A few principals, each within its own limit, must not lock others out by opening sessions all the time. */
+  /** A few principals must not lock out the rest by opening sessions all the time. */
   #fromHeaviest(): Item | undefined {
     let found: Item | undefined;
     let most = MODEST_SESSIONS + 1;
-    for (const own of this.#shares.values()) {
+    for (const own of this.#groups.values()) {
       const item = own.size >= most ? idlest(own, isRebuildable) : undefined;
       if (!item || (found && own.size === most && found.useNumber < item.useNumber)) continue;
       [found, most] = [item, own.size];

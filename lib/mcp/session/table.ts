@@ -20,9 +20,9 @@ import { Slots } from './slots.js';
 
 /** What a sleeping session with an open stream takes beside its record and headers, as measured. */
 const BYTES_PER_SLEEPER = 12 * 1024;
-const SESSIONS_PER_TURN = 100;
+const SESSIONS_PER_GROUP = 100;
 /** A client that reads nothing holds up the next group no longer than this. */
-const MAX_TURN_MS = 50;
+const MAX_GROUP_MS = 50;
 
 /** Which sessions this instance holds: how one is found, and when time or the app ends one. */
 export class SessionTable implements SessionHost {
@@ -129,7 +129,7 @@ export class SessionTable implements SessionHost {
       streams.getIfAny?.isLatest &&
       (notice.kind !== 'resource' ||
         (access.kind !== 'provisional' && record.fields[subscriptionField(notice.uri)]));
-    await inTurns([...this.#held.values()].filter(listens), async (session) => {
+    await inGroups([...this.#held.values()].filter(listens), async (session) => {
       if (listens(session)) await session.streams.get.send(json);
     });
   }
@@ -163,8 +163,8 @@ export class SessionTable implements SessionHost {
 
   async letGoOfReaders(): Promise<void> {
     const held = [...this.#held.values()];
-    const { ended } = await inTurns(held, ({ streams }) => streams.letGoOfReaders());
-    await ended;
+    const { finished } = await inGroups(held, ({ streams }) => streams.letGoOfReaders());
+    await finished;
   }
 
   async closeAll(recordsSurvive: boolean, name: RouterName): Promise<void> {
@@ -244,16 +244,17 @@ export class SessionTable implements SessionHost {
  * Starts a step for each item, a group at a time, and resolves once all have started.
  * Thousands at once would hold the event loop, and make a remote store miss its time limit.
  */
-async function inTurns<Item>(items: Item[], step: (item: Item) => Promise<void>) {
+async function inGroups<Item>(items: Item[], step: (item: Item) => Promise<void>) {
   const steps: Promise<void>[] = [];
   for (const item of items) {
-    if (steps.length > 0 && steps.length % SESSIONS_PER_TURN === 0) {
-      await Promise.race([Promise.all(steps.slice(-SESSIONS_PER_TURN)), delay(MAX_TURN_MS)]);
+    if (steps.length > 0 && steps.length % SESSIONS_PER_GROUP === 0) {
+      await Promise.race([Promise.all(steps.slice(-SESSIONS_PER_GROUP)), delay(MAX_GROUP_MS)]);
       await nextTurn();
     }
     steps.push(step(item));
   }
-  return { ended: Promise.all(steps) };
+  // Wrapped, or this function would wait for it.
+  return { finished: Promise.all(steps) };
 }
 
 function reasonOf({ session }: Dropped): 'ended' | 'forgotten' {

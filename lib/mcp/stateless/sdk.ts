@@ -1,10 +1,10 @@
 import type * as Sdk from '@modelcontextprotocol/server' with { 'resolution-mode': 'require' };
+import type { Extra } from '../call-context.js';
 import type { Notice } from '../instances.js';
 import type { Message } from '../protocol.js';
 import type { ScopeChallenge } from '../refusals.js';
 import type { Build, ConnectableServer } from '../server.js';
 import type { Transport } from '../transport.js';
-import type { Extra } from '../call-context.js';
 
 type SdkCopy = Pick<typeof Sdk, 'createMcpHandler' | 'McpServer' | 'Server'>;
 
@@ -21,6 +21,8 @@ export class SdkHandlers {
   readonly #handlers = new Map<SdkCopy, Sdk.McpHttpHandler>();
   /** The server of each request that a handler is checking. */
   readonly #servers = new Map<Request | undefined, ConnectableServer>();
+  /** A handler reports what it has caught just before it answers 500. */
+  #latestError: Error | undefined;
 
   /** Undefined if the server comes from no copy of the SDK that this package can load. */
   async copyOf(server: ConnectableServer): Promise<SdkCopy | undefined> {
@@ -36,6 +38,7 @@ export class SdkHandlers {
    * Has the SDK's handler check the request, and bind the server to this era and this client. The
    * handler's last step is to connect a transport, and there the server is given ours in its place.
    * Resolves to a response only where the handler answers by itself: a refusal, or a listen stream.
+   * Rejects with what the app's code has thrown, such as a scope check.
    */
   async admit(
     { server, transport, copy }: StatelessServer,
@@ -49,11 +52,17 @@ export class SdkHandlers {
       return await new Promise((resolve, reject) => {
         const connectOurs = async () => {
           await connect.call(server, transport as never);
+          resolve(undefined);
           // This never settles, so the handler goes no further. It forgets the server as that closes.
-          return new Promise(() => resolve(undefined));
+          return new Promise(() => {});
         };
         server.connect = connectOurs;
-        this.#handlerOf(copy).fetch(request!, { parsedBody, authInfo }).then(resolve, reject);
+        this.#handlerOf(copy)
+          .fetch(request!, { parsedBody, authInfo })
+          .then(
+            (early) => (early.status === 500 ? reject(this.#latestError) : resolve(early)),
+            reject,
+          );
       });
     } finally {
       server.connect = connect;
@@ -80,6 +89,7 @@ export class SdkHandlers {
       this.#handlers.get(copy) ??
       copy.createMcpHandler(({ requestInfo }) => this.#servers.get(requestInfo) as Sdk.McpServer, {
         legacy: 'reject',
+        onerror: (error) => (this.#latestError = error),
         // The router has its own keep-alives, and its own cap on streams.
         keepAliveMs: 0,
         maxSubscriptions: Number.MAX_SAFE_INTEGER,

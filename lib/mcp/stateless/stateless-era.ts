@@ -32,6 +32,8 @@ import { Listener, Listeners } from './listeners.js';
 import { challengeOf, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
 
 const LISTEN = 'subscriptions/listen';
+/** The SDK's events extension answers this with a stream that has no end. */
+const EVENT_STREAM = 'events/stream';
 /** A stream keeps its whole request for as long as it is open. */
 const MAX_LISTEN_CHARACTERS = 32 * 1024;
 const CLASSIFICATION = { era: 'modern', revision: STATELESS_VERSION } as const;
@@ -61,6 +63,8 @@ interface Call {
   ticket: Ticket | undefined;
   /** Its signal is that of the web Request which the SDK and the handler see. */
   abort: AbortController;
+  /** It has reached its handler. Any other call costs nothing. */
+  delivered: boolean;
 }
 
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
@@ -68,7 +72,7 @@ export class StatelessEra {
   readonly sdk = new SdkHandlers();
   readonly listeners: Listeners;
   /** The requests that hold a server. */
-  readonly #running = new Set<Visit>();
+  readonly #running = new Map<Call, Build>();
 
   constructor(
     private readonly settings: McpSettings,
@@ -82,7 +86,7 @@ export class StatelessEra {
     return this.#running.size > 0;
   }
 
-  /** Resolves once the request holds no server. */
+  /** Resolves once the request is answered or cancelled, or has become a listen stream. */
   async serve(visit: Visit, message: Message): Promise<Refusal | undefined> {
     const { req, res, access } = visit;
     // Pairing needs a session.
@@ -92,26 +96,40 @@ export class StatelessEra {
       return LISTEN_TOO_LARGE;
     }
 
-    const plain = request && headersMatch(visit, request);
-    const ticket = plain ? this.reuse?.pool.ticketFor(visit, request) : undefined;
+    const headersAgree = request && headersMatch(visit, request);
+    const ticket = headersAgree ? this.reuse?.pool.ticketFor(visit, request) : undefined;
     const cached = ticket && this.reuse!.answer(ticket.stamp, ticket.envelope, request!);
     if (cached) return answerAtOnce(res, resultJson(request!.id, cached));
 
-    // A plain call that is over budget costs no server. Any other waits for the SDK's checks.
+    // A call whose headers match its body is charged first, so that one over budget costs no server.
     const charge = new Charge(this.settings, visit, request ?? {});
-    if (plain && !(await charge.pay())) return answerAtOnce(res, overBudget(request, charge));
+    if (headersAgree && !(await charge.pay()))
+      return answerAtOnce(res, overBudget(request, charge));
     if (this.settings.core.draining) {
       charge.refund();
       return SHUTTING_DOWN;
     }
-    return await this.#run({ visit, message, charge, ticket, abort: new AbortController() });
+    const abort = new AbortController();
+    return await this.#run({ visit, message, charge, ticket, abort, delivered: false });
   }
 
   /** In this era, to drop the connection is to cancel the call. */
   forget({ owner, tenant }: OwnerName): void {
     const matches = ({ caller }: Visit) => caller.owner === owner && reaches(tenant, caller.tenant);
     this.listeners.end(matches);
-    for (const visit of this.#running) if (matches(visit)) visit.res.destroy();
+    for (const [{ visit }, build] of this.#running) {
+      if (!matches(visit)) continue;
+      visit.res.destroy();
+      void build.close('forgotten');
+    }
+  }
+
+  /** Ends the streams that would never end by themselves. Their clients open them elsewhere. */
+  letGoOfReaders(): void {
+    this.listeners.end();
+    for (const { visit, message } of this.#running.keys()) {
+      if (isRequest(message) && message.method === EVENT_STREAM) visit.res.destroy();
+    }
   }
 
   /** Gets a server, has the request checked and served, and then pools or closes the server. */
@@ -119,28 +137,31 @@ export class StatelessEra {
     const { visit, message, charge, ticket } = call;
     const pooled = ticket && this.reuse!.pool.take(ticket);
     const build = pooled?.build ?? this.builds.add();
-    this.#running.add(visit);
+    const release = (server: StatelessServer, reusable: boolean) => {
+      if (ticket && reusable) this.reuse!.pool.giveBack(server, ticket);
+      else void build.close('finished');
+    };
+    this.#running.set(call, build);
     try {
       const server = pooled ?? (await this.#build(build, visit));
-      if (server instanceof Refusal) {
-        charge.refund();
-        return server;
-      }
-      // Its ticket says that the SDK has passed a request like this one, but for the scopes.
-      const verdict = await (pooled
+      if (server instanceof Refusal) return server;
+      // The SDK has checked this envelope for a pooled server already, so only the scopes are left.
+      const earlyAnswer = await (pooled
         ? server.transport.checkScopes(ticket.request, visit.authInfo)
         : this.sdk.admit(server, message, extraFor(call)));
-      if (verdict) charge.refund();
-      const free = verdict ? server === pooled : await this.#deliver(server, call);
-      if (ticket && free) this.reuse!.pool.giveBack(server, ticket);
-      else void build.close('finished');
-      return !verdict || verdict instanceof Refusal ? verdict : await this.#relay(verdict, call);
+      if (earlyAnswer) {
+        release(server, server === pooled);
+        return earlyAnswer instanceof Refusal ? earlyAnswer : await this.#relay(earlyAnswer, call);
+      }
+      release(server, await this.#deliver(server, call));
+      return undefined;
     } catch (error) {
       this.settings.core.warnings.fault('server_failed', 'An MCP server threw', error, visit.req);
       void build.close('failed');
       return SERVER_FAILED;
     } finally {
-      this.#running.delete(visit);
+      if (!call.delivered) charge.refund();
+      this.#running.delete(call);
     }
   }
 
@@ -170,15 +191,14 @@ export class StatelessEra {
       res.status(202).end();
       return false;
     }
+    // A call is charged once. This charges one whose headers the SDK had to judge.
     if (!(await charge.pay())) {
       answerAtOnce(res, overBudget(message, charge));
       return true;
     }
-    if (res.destroyed) {
-      charge.refund();
-      return true;
-    }
+    if (res.destroyed) return true;
 
+    call.delivered = true;
     const { id } = message;
     const reply = new Reply(res);
     const cancel = () => {
@@ -189,8 +209,8 @@ export class StatelessEra {
     reply.wait();
     const answer = await new Promise<Answer | undefined>((settle) => {
       const running = { id, relate: (json: string) => reply.relate(json), settle };
-      // The events extension tells the client the id that it was given. A pooled server gets a new
-      // one each time, so that a late message of one call cannot reach the next.
+      // `events/stream` echoes the request's id, so a new server gets the client's own. A pooled
+      // server gets a fresh id, so that a late message of one call cannot reach the next.
       transport.call(message, extraFor(call), running, ticket ? undefined : id);
     });
     res.off('close', cancel);
@@ -222,7 +242,10 @@ function extraFor({ visit, charge, abort }: Call): Extra {
   return extra;
 }
 
-/** The two errors from a server that have an HTTP status of their own in this era. */
+/**
+ * The two errors from a server that have an HTTP status of their own in this era. The SDK marks a
+ * missing handler privately, so its words stand in for that mark.
+ */
 function statusOf(answer: Answer | undefined): number {
   const { code, message } = answer?.error ?? {};
   if (code === RpcCode.missingClientCapability) return 400;
