@@ -57,7 +57,7 @@ describeRedis('the end of an MCP session on Redis', () => {
           opened.push((await initialize(holder.url, login('ann'))).headers.get('mcp-session-id'));
         }
         await admin.registry.forget({ principal: 'ann' });
-        expect(ends.toSorted()).toEqual(opened.toSorted());
+        expect(ends.map(String).toSorted()).toEqual(opened.map(String).toSorted());
       }
     },
   );

@@ -8,7 +8,7 @@ import { Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 
 /** This keeps one command to a millisecond or two, unless a single operation takes longer. */
-export const MAX_BATCH_OPERATIONS = 128;
+const MAX_BATCH_OPERATIONS = 128;
 /** The longest that a batch waits for the answer to the one before it. */
 const MAX_HOLD_MS = 2;
 

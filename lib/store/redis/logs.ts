@@ -1,10 +1,10 @@
-import { setImmediate } from 'node:timers/promises';
+import { inSlices } from '../../in-slices.js';
 import type { Log, LogPage, Logs, LogTerms, LogWriter, Subscription, Usage } from '../contract.js';
 import { MemoryLogs } from '../memory/logs.js';
 import type { Bus } from './bus.js';
 import { nameOf } from './encoding.js';
 import { type Items, LOG_PREFIX, logKeys } from './items.js';
-import { type Link, MAX_BATCH_OPERATIONS } from './link.js';
+import type { Link } from './link.js';
 import { LogSender, type LogName } from './log-sender.js';
 import { News } from './news.js';
 import { OwnLog, TICK_MS } from './own-log.js';
@@ -230,15 +230,6 @@ export class RedisLogs implements Logs {
     if (this.#followed.size > 0) return;
     clearInterval(this.#poll);
     this.#poll = undefined;
-  }
-}
-
-/** Lets the event loop turn now and then, so that thousands of streams hold up no request. */
-async function inSlices<Item>(items: Iterable<Item>, act: (item: Item) => void): Promise<void> {
-  let count = 0;
-  for (const item of items) {
-    act(item);
-    if (++count % MAX_BATCH_OPERATIONS === 0) await setImmediate();
   }
 }
 
