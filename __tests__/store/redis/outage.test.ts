@@ -173,6 +173,18 @@ describeRedis('one server', () => {
     expect((await writing).outcome).toBe('written');
   });
 
+  test('a backlog on a busy instance is not taken for an outage', async () => {
+    const store = await redis.store({ library: 'node-redis', timeoutMs: 1500 });
+    const records = store.records('test', { maxEntries: 9999 });
+    const change = { replace: true, set: { text: 'x'.repeat(400) }, ttlMs };
+    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 60);
+    const busy = setInterval(stall);
+    const writes = Array.from({ length: 5000 }, (_, n) => records.write('a', `${n}`, change, 0));
+    await Promise.allSettled(writes);
+    clearInterval(busy);
+    expect(warnings).toEqual([]);
+  });
+
   test('a stall of this process is not taken for an outage', async () => {
     const { write } = await open(redis, { library: 'ioredis', timeoutMs: 1000 });
     const writing = write('k');

@@ -1,6 +1,7 @@
 import type { Argument } from './client.js';
 import { newVersion, ownerIn } from './encoding.js';
 import { PIECE_BYTES } from './lua/bulk.js';
+import { Turnstile } from './turnstile.js';
 
 /** A link of 100 Mbit/s carries this in 40 ms, which is all that a small operation waits behind. */
 const MAX_BYTES_UNDER_WAY = 4 * PIECE_BYTES;
@@ -90,40 +91,6 @@ export class Bulk {
         turnstile.room = Math.min(room, MAX_BYTES_UNDER_WAY);
       });
     });
-  }
-}
-
-/** Runs one job of each owner in rotation: as many at once as there is room for, and at least one. */
-class Turnstile {
-  #taken = 0;
-  readonly #waiting = new Map<string, Set<{ weight: number; start: () => void }>>();
-
-  constructor(public room: number) {}
-
-  async pass<Result>(owner: string, weight: number, job: () => Promise<Result>): Promise<Result> {
-    await new Promise<void>((start) => {
-      const jobs = this.#waiting.get(owner) ?? new Set();
-      this.#waiting.set(owner, jobs.add({ weight, start }));
-      this.#admit();
-    });
-    try {
-      return await job();
-    } finally {
-      this.#taken -= weight;
-      this.#admit();
-    }
-  }
-
-  #admit(): void {
-    for (const [owner, jobs] of this.#waiting) {
-      const next = jobs.values().next().value!;
-      if (this.#taken > 0 && this.#taken + next.weight > this.room) return;
-      jobs.delete(next);
-      this.#waiting.delete(owner);
-      if (jobs.size > 0) this.#waiting.set(owner, jobs);
-      this.#taken += next.weight;
-      next.start();
-    }
   }
 }
 

@@ -4,11 +4,17 @@ import type { Argument, Driver } from './client.js';
 import { asArgument, newVersion } from './encoding.js';
 import { PIECE_BYTES, SMALL_BYTES, TOO_LARGE } from './lua/bulk.js';
 import { BATCH, type Script } from './lua/script.js';
-import { Servers } from './servers.js';
+import { MAX_STRETCH, Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
+import { Turnstile } from './turnstile.js';
 
 /** This keeps one command to a millisecond or two, unless a single operation takes longer. */
 const MAX_BATCH_OPERATIONS = 128;
+/**
+ * node-redis writes about 64 kB in each turn of the event loop. A longer queue there would pass
+ * its deadlines on a busy instance, and be taken for an outage.
+ */
+const MAX_OPERATIONS_UNDER_WAY = 4 * MAX_BATCH_OPERATIONS;
 /** The longest that a batch waits for the answer to the one before it. */
 const MAX_HOLD_MS = 2;
 
@@ -44,6 +50,7 @@ export class Link {
   readonly servers: Servers;
   readonly #database: string;
   readonly #bulk: Bulk;
+  readonly #turnstile = new Turnstile(MAX_OPERATIONS_UNDER_WAY);
   readonly #batches = new Map<Shard, Batch>();
   /** The latest batch of each shard, while Redis has yet to answer it. */
   readonly #underWay = new Map<Shard, Batch>();
@@ -138,9 +145,13 @@ export class Link {
     this.#underWay.set(shard, batch);
     keys.push(`${shard.root}sent:${newVersion()}`);
     const args = [this.#database, JSON.stringify(series), ...values];
+    const latestStart = performance.now() + (MAX_STRETCH - 1) * this.timeoutMs;
     try {
       type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
-      const [results, failures] = await this.servers.run<Reply>(shard, BATCH, keys, args);
+      const [results, failures] = await this.#turnstile.pass('', callers.length, () => {
+        if (performance.now() > latestStart) throw this.full('too many operations are waiting');
+        return this.servers.run<Reply>(shard, BATCH, keys, args);
+      });
       for (const [at, reason] of failures)
         callers[at]!.reject(this.#errorOf(shard, String(reason)));
       // This does nothing to those that have been rejected.

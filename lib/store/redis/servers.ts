@@ -13,7 +13,7 @@ const PROBE_INTERVAL_MS = 100;
 const PROBE_PATIENCE_MS = 2000;
 const WARNING_INTERVAL_MS = 60_000;
 /** How many times its usual length a time limit can become while this process is stalling. */
-const MAX_STRETCH = 5;
+export const MAX_STRETCH = 5;
 
 /** Instants of `performance.now()`. `at` can move, as far as `latest`. */
 interface Deadline {
