@@ -101,9 +101,10 @@ end
 
 -- Gives the next cursor, and the names on this page that start with the text.
 function ops.scanCounters(k, _, cursor, start)
-  local pattern = start:gsub('%p', '\\\\%0') .. '*'
-  local page, names = call('ZSCAN', KEYS[k], cursor, 'MATCH', pattern, 'COUNT', '1000'), {}
-  for at = 1, #page[2], 2 do names[#names + 1] = page[2][at] end
+  local page, names = call('ZSCAN', KEYS[k], cursor, 'COUNT', 1000), {}
+  for at = 1, #page[2], 2 do
+    if page[2][at]:sub(1, #start) == start then names[#names + 1] = page[2][at] end
+  end
   return { page[1], names }
 end
 
