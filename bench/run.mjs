@@ -1,6 +1,7 @@
 // Usage: npm run bench -- [text in the titles of the cases to run]...
 // With PROFILE=<folder>, each contestant writes a CPU profile there. While tuning, QUICK=1 halves
 // the time, and ONLY=<pattern> runs just the contestants whose names match.
+import assert from 'node:assert/strict';
 import { execSync } from 'node:child_process';
 import { cpSync, existsSync, rmSync } from 'node:fs';
 import { cpus } from 'node:os';
@@ -16,6 +17,11 @@ const SUITES = [
   'mcp',
   'plain-forms',
 ];
+
+assert.ok(
+  Number.parseInt(process.versions.node, 10) >= 22,
+  'The benchmark needs Node 22 or later.',
+);
 
 const here = import.meta.dirname;
 const root = join(here, '..');

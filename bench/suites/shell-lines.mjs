@@ -30,7 +30,8 @@ function filled(length, piece) {
   return text;
 }
 
-const nested = (depth, inner) => `${'if true; then ('.repeat(depth)}${inner}${'); fi'.repeat(depth)}`;
+const nested = (depth, inner) =>
+  `${'if true; then ('.repeat(depth)}${inner}${'); fi'.repeat(depth)}`;
 
 /** Long lines, by their shape. */
 export const LONG = {

@@ -1,10 +1,13 @@
-import type { IncomingMessage } from 'node:http';
+import type { Upgrade } from './upgrade.js';
 
 /**
  * Storage for a registry: a few atomic operations and no policy. What a request needs is one
  * round trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
- * One that was rejected may still have taken effect, though not after its time was up. Operations
- * that are not awaited in turn may take effect in either order.
+ * A rejected operation may have taken effect, but never later than its time limit. Operations that
+ * are not awaited in turn may take effect in either order.
+ *
+ * An owner is whose data or budget something is. A share is one part's records, with a size of its
+ * own. The heaviest owner is the one that holds most of a share, and is the first to lose an entry.
  *
  * `now` is the registry's clock. A remote store times expiry by its own clock instead, since
  * instances disagree, and reports instants relative to `now`.
@@ -39,35 +42,13 @@ export interface Store {
   readonly upgrade?: Upgrade | undefined;
 }
 
-/**
- * A store brings an earlier release's data into today's format as it is asked for. These tell it
- * what it cannot work out alone, where that release gave something another owner or name.
- */
-export interface Upgrade {
-  noteRequest(req: IncomingMessage, owner: string): void;
-  /** `name` is what events call the flood guard. */
-  noteGuard(guard: { id: string; name: string; named: boolean }): void;
-  /** Call these just before the record is looked for. False means that the store is down. */
-  adoptWrite(
-    write: { session: string | undefined; target: string; key: string },
-    to: RecordName,
-  ): Promise<boolean>;
-  adoptMcpSession(session: { id: string; mount: string }, to: RecordName): Promise<boolean>;
-}
-
-export interface RecordName {
-  records: Records;
-  owner: string;
-  key: string;
-}
-
 export interface Subscription {
   /** Settles, and never rejects, once messages flow or the first attempt has failed. */
   readonly ready: Promise<void>;
   cancel(): void;
 }
 
-/** Given both limits, a share counts a small record as `maxBytes / maxEntries`. */
+/** With both limits, each record weighs at least `maxBytes / maxEntries`, so one total keeps both. */
 export type ShareLimits = (
   { maxEntries: number; maxBytes?: number } | { maxEntries?: number; maxBytes: number }
 ) & {
@@ -82,8 +63,8 @@ export interface Usage {
 
 /**
  * Expiring records of named fields. When a share is full, its heaviest owner loses the record that
- * it wrote least recently. A remote store keeps its ledger about 100 ms behind: it evicts that
- * much later, and `list` and `usage` see another instance's writes that much later.
+ * it wrote least recently. A remote store counts a write about 100 ms later: it evicts that much
+ * later, and `list` and `usage` see another instance's writes that much later.
  */
 export interface Records {
   read(owner: string, key: string, now: number): Promise<Fields | undefined>;
@@ -120,8 +101,8 @@ export interface Change {
   session?: string | undefined;
   tenant?: string | undefined;
   /**
-   * Evicts that session's earliest created records in this share, unless pinned, past this. A
-   * remote store takes those that expire first.
+   * The most records that the session may keep in this share. Past it, the earliest created are
+   * evicted, unless they are pinned. A remote store takes those that expire first.
    */
   maxPerSession?: number;
 }
@@ -139,12 +120,16 @@ export interface Listed {
   fields: Fields;
 }
 
-/** Fixed-window counters. A window starts when something is first spent, and nothing extends it. */
+/**
+ * Fixed-window counters. A window starts when something is first spent, and nothing extends it. A
+ * ceiling is a second counter that several of an owner's counters share, such as a user's over all
+ * their agents. A quota is a counter for a calendar period, which must outlast a flood of others.
+ */
 export interface Counters {
   /**
    * Adds the cost to the counter and to its ceiling if it fits both, and otherwise to neither. With
    * no room for a new counter, the memory store evicts, and a remote store rejects so that the
-   * caller counts by itself.
+   * caller counts by itself. It still charges a ceiling that it holds.
    */
   charge(charge: Charge, now: number): Promise<Tally>;
   /** Takes an amount back from the windows that a charge went to, if they are still open. */
@@ -156,7 +141,7 @@ export interface Counters {
   usage(now: number): Promise<Usage>;
 }
 
-/** Names a counter among its owner's. Keys start with a letter, and a ceiling has no session. */
+/** Names a counter among its owner's. A key must start with a letter. A ceiling has no session. */
 export interface CounterName {
   session: string | undefined;
   key: string;
@@ -172,7 +157,7 @@ export interface Charge extends CounterName {
   ceiling: { key: string; limit: number } | undefined;
   /**
    * The ceiling, or the counter if there is none, is a quota. Quotas have room of their own, which
-   * nothing else can fill and from which none is evicted.
+   * nothing else can fill and from which none is evicted. Past it, one is like any other counter.
    */
   quota?: boolean;
 }
@@ -204,7 +189,7 @@ export interface Logs {
 }
 
 export interface Log {
-  /** Creates the log, or joins a shared one. No key of another kind is ever opened twice. */
+  /** Creates the log, or joins a shared one. A `bytes` or `events` key must not be opened twice. */
   open(terms: LogTerms): LogWriter;
   /**
    * What follows the cursor: about `PAGE_BYTES` at most, or one event of any size. It never waits
@@ -212,8 +197,8 @@ export interface Log {
    */
   read(after: number): Promise<LogPage | undefined>;
   /**
-   * Calls back whenever the log may have changed, until the returned function is called. A remote
-   * store also calls back after a second of silence, in case a message was lost.
+   * Calls back whenever the log may have changed, other than by expiring, until the returned function
+   * is called. A remote store also calls back after a second of silence, in case a message was lost.
    */
   watch(wake: () => void): () => void;
   /** Its writer is then `broken`, unless the log is shared, which begins again. */

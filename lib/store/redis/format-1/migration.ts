@@ -1,15 +1,8 @@
 import type { IncomingMessage } from 'node:http';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LRUCache } from 'lru-cache';
-import type {
-  Change,
-  Charge,
-  CounterName,
-  RecordName,
-  Records,
-  Store,
-  Upgrade,
-} from '../../contract.js';
+import type { Change, Charge, CounterName, Records, Store } from '../../contract.js';
+import type { RecordName, Upgrade } from '../../upgrade.js';
 import { nameOf } from '../encoding.js';
 import type { FormerKeys, FormerRecord } from './keys.js';
 import { formerGuardId, formerOwnerOf, formerWriteKey, MCP_SHARE } from './names.js';
