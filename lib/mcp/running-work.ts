@@ -12,7 +12,7 @@ const MIB = 2 ** 20;
 /** What a slow call takes on the heap beside its request, as measured with 16 tools. */
 const BYTES_PER_CALL = { session: 20 * KIB, stateless: 48 * KIB };
 /** Addresses cost nothing to invent, so together they cannot take what principals need. */
-const DEFAULT_LIMITS = { owner: 24 * MIB, addresses: 36 * MIB, all: 44 * MIB };
+const DEFAULT_LIMITS = { ownerPerKind: 24 * MIB, addresses: 36 * MIB, all: 44 * MIB };
 
 const TOO_MUCH_RUNNING = unavailable(
   'request_limit_reached',
@@ -22,8 +22,8 @@ const TOO_MUCH_RUNNING = unavailable(
 
 /**
  * Bounds the heap that the running requests of both eras hold between them. An owner's light and
- * heavy requests are counted apart, so that neither kind shuts the other out. No such count may pass
- * what is still free, so those who hold much are refused while there is yet room for the rest.
+ * heavy requests are counted apart, so that neither kind shuts the other out. A call is refused if its
+ * owner would then hold more than was still free, so the heavy stop while there is room for the rest.
  */
 export class RunningWork {
   readonly #held = { light: new Map<string, number>(), heavy: new Map<string, number>() };
@@ -36,8 +36,8 @@ export class RunningWork {
       maxSessions / DEFAULT_MAX_SESSIONS,
       maxBodyBytes / DEFAULT_MAX_BODY_BYTES,
     );
-    const { owner, addresses, all } = DEFAULT_LIMITS;
-    this.#maxBytesEach = Math.floor(scale * owner);
+    const { ownerPerKind, addresses, all } = DEFAULT_LIMITS;
+    this.#maxBytesEach = Math.floor(scale * ownerPerKind);
     this.#free = { addresses: scale * addresses, all: scale * all };
   }
 

@@ -211,12 +211,12 @@ export interface LogTerms {
   /**
    * - `bytes` has one writer. A cursor counts bytes, and the log breaks past `maxBytes`.
    * - `events` has one writer. A cursor counts appends, and the oldest leave past `maxBytes`, though
-   *   never the newest. While it is open, a full store trims it and does not drop it.
+   *   never the newest. While it is open, a full store trims it, even of a large newest event.
    * - `shared` is like `events`, but any instance may append, and the store sets the order.
    *
    * A log with one writer is read at once in that writer's process, even with the store down.
-   * Elsewhere `last` may be 2 s behind, though a watcher soon gets the rest. It reads as
-   * broken there while that process is silent, from 5 s after a read found its 5 s lease expired.
+   * Elsewhere `last` may be 2 s behind, though a watcher soon gets the rest. If a read finds the
+   * writer's lease expired, and the writer stays silent for 5 s more, the log reads as broken.
    */
   kind: 'bytes' | 'events' | 'shared';
   maxBytes: number;
@@ -229,7 +229,7 @@ export interface LogTerms {
 
 /**
  * A remote store writes behind, and repeats what an outage held up, with nothing lost, doubled or
- * reordered. That goes on after a promise here has rejected.
+ * reordered. That goes on after a promise here has rejected. Events that find no room to wait are a gap.
  */
 export interface LogWriter {
   /** The log was aborted, evicted or deleted, or it passed its `maxBytes`. */
@@ -254,7 +254,7 @@ export interface LogPage {
   last: number;
   /** Whole events, or bytes cut anywhere. They start at `after` or `first`, whichever is later. */
   chunks: Buffer[];
-  /** The cursor at the end of `chunks`. */
+  /** The cursor at the end of `chunks`. With no chunks it may be before `after`, so keep yours. */
   next: number;
 }
 

@@ -80,7 +80,8 @@ export function eventStream(options?: EventStreamOptions): EventStream {
     if (leaving()) return SHUTTING_DOWN;
     const seen = lastSeen(req, page);
     // 204 is what tells an EventSource to stop reconnecting.
-    if (page.state === 'ended' && seen === page.last) return void res.status(204).end();
+    const nothingLeft = seen === page.last || page.first === page.last;
+    if (page.state === 'ended' && nothingLeft) return void res.status(204).end();
     if (viewers.count(id) >= maxViewers) {
       const detail = `This stream has its limit of ${maxViewers} viewers (maxViewers).`;
       return new Refusal('too_many_viewers', detail, { retryAfterMs: keepAliveMs });

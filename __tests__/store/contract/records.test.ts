@@ -19,6 +19,18 @@ describeEachStore(({ open, now, pass }) => {
   const keysOf = async (owner, share = records) =>
     (await share.list(owner, Infinity, now())).map(({ key }) => key).sort();
 
+  test('an owner that has grown large, write by write, loses its records to small ones', async () => {
+    const share = store.records('fair', { maxBytes: 200_000 });
+    const small = Array.from({ length: 40 }, (_, at) => `small-${at >> 1}`);
+    for (const [at, owner] of [...Array(50).fill('large'), ...small].entries()) {
+      await write(`k${at}`, { set: { text: 'x'.repeat(2000) } }, { owner, share });
+      await share.usage(now());
+    }
+    const owners = (await share.list(undefined, Infinity, now())).map(({ owner }) => owner);
+    expect(owners.filter((owner) => owner !== 'large')).toHaveLength(40);
+    expect(owners.length).toBeLessThan(90);
+  });
+
   test('another instance reads each value back with its type', async () => {
     const set = {
       text: 'b"é\ud800\0',

@@ -64,6 +64,50 @@ describeRedis('a store full of finished answers', () => {
     expect(await redis.server.command('KEYS', `${redis.prefix}*:content`)).toHaveLength(3);
   });
 
+  test('counts an evicted open log again once it has refilled', async () => {
+    const { logs } = await redis.store({ maxLogBytes: 100_000 });
+    const writers = Array.from({ length: 20 }, (_, owner) =>
+      logs.at(`${owner}`, 'k', Date.now).open({ ...terms, kind: 'events', maxBytes: 20_000 }),
+    );
+    for (const writer of [...writers, ...writers, ...writers]) {
+      for (let event = 0; event < 18; event += 1) writer.append('x'.repeat(1000));
+      await writer.flush();
+      await logs.usage(0);
+    }
+    let events = 0;
+    for (const key of await redis.server.command('KEYS', `${redis.prefix}*:content`)) {
+      events += await redis.server.command('LLEN', key);
+    }
+    expect(events).toBeLessThan(120);
+  });
+
+  test('never shows a log as ended that has lost its last event', async () => {
+    const open = async () => (await redis.store({ maxLogBytes: 100_000 })).logs;
+    const [logs, other] = [await open(), await open()];
+    const call = logs.at('alice', 'k', Date.now).open({ ...terms, kind: 'events' });
+    call.append(Buffer.alloc(60_000));
+    await call.flush();
+    await logs.usage(0);
+    const answer = other.at('bob', 'k', Date.now).open(terms);
+    answer.append(Buffer.alloc(50_000));
+    await answer.end();
+    await other.usage(0);
+    await call.end();
+    expect((await other.at('alice', 'k', Date.now).read(0)).state).toBe('broken');
+  });
+
+  test("keeps a shared log's last event when no more can wait to be written", async () => {
+    const { logs } = await redis.store({ maxLogBytes: 20_000 });
+    const logOf = (owner) => logs.at(owner, '', Date.now);
+    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'shared' });
+    for (let busy = 0; busy < 40; busy += 1) writerOf(`busy-${busy}`).append('x');
+    const quiet = writerOf('principal:quiet');
+    quiet.append('last');
+    await quiet.end();
+    const chunks = [Buffer.from('last')];
+    expect(await logOf('principal:quiet').read(0)).toMatchObject({ state: 'ended', chunks });
+  });
+
   test('keeps half of its room from those that never finish', async () => {
     const { start, fill, stateOf } = await setUp();
     const owners = ['a', 'b', 'c', 'd'];

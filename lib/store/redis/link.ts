@@ -15,6 +15,8 @@ const MAX_BATCH_OPERATIONS = 128;
  * its deadlines on a busy instance, and be taken for an outage.
  */
 const MAX_OPERATIONS_UNDER_WAY = 4 * MAX_BATCH_OPERATIONS;
+/** A clean-up leaves half of those places to requests. */
+const GROUP_SIZE = MAX_OPERATIONS_UNDER_WAY / 2;
 /** The longest that a batch waits for the answer to the one before it. */
 const MAX_HOLD_MS = 2;
 
@@ -35,9 +37,8 @@ export async function inGroups<Item>(
   items: readonly Item[],
   act: (item: Item) => Promise<unknown>,
 ) {
-  const size = 4 * MAX_BATCH_OPERATIONS;
-  for (let at = 0; at < items.length; at += size) {
-    await Promise.all(items.slice(at, at + size).map(act));
+  for (let at = 0; at < items.length; at += GROUP_SIZE) {
+    await Promise.all(items.slice(at, at + GROUP_SIZE).map(act));
   }
 }
 
@@ -50,7 +51,8 @@ export class Link {
   readonly servers: Servers;
   readonly #database: string;
   readonly #bulk: Bulk;
-  readonly #turnstile = new Turnstile(MAX_OPERATIONS_UNDER_WAY);
+  /** One for each shard, so that a Cluster's slow node holds up no other's callers. */
+  readonly #turnstiles: Map<Shard, Turnstile>;
   readonly #batches = new Map<Shard, Batch>();
   /** The latest batch of each shard, while Redis has yet to answer it. */
   readonly #underWay = new Map<Shard, Batch>();
@@ -64,6 +66,8 @@ export class Link {
     this.servers = new Servers(driver, this.shards, timeoutMs);
     this.#database = String(driver.database);
     this.#bulk = new Bulk(timeoutMs);
+    const room = Math.max(MAX_BATCH_OPERATIONS, MAX_OPERATIONS_UNDER_WAY / this.shards.length);
+    this.#turnstiles = new Map(this.shards.map((shard) => [shard, new Turnstile(room)]));
   }
 
   get closed(): boolean {
@@ -148,7 +152,9 @@ export class Link {
     const latestStart = performance.now() + (MAX_STRETCH - 1) * this.timeoutMs;
     try {
       type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
-      const [results, failures] = await this.#turnstile.pass('', callers.length, () => {
+      // With one owner for all, the batches go in order.
+      const turnstile = this.#turnstiles.get(shard)!;
+      const [results, failures] = await turnstile.pass('', callers.length, () => {
         if (performance.now() > latestStart) throw this.full('too many operations are waiting');
         return this.servers.run<Reply>(shard, BATCH, keys, args);
       });

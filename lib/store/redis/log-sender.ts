@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { LogPage, LogTerms } from '../contract.js';
+import { BYTES_PER_EVENT } from '../memory/log-content.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
 import { headOf, newVersion, wholeTtl } from './encoding.js';
 import { LOG_PREFIX, logKeys, sessionIndex } from './items.js';
@@ -37,13 +38,20 @@ export interface Receipt {
   followed: boolean;
 }
 
+/** What the ledger was last told of an open log, and how much has been sent to the log since. */
+interface Weighing {
+  bytes: number;
+  pinned: boolean;
+  at: number;
+  added: number;
+}
+
 type Trimmed = 0 | [stamp: number, epoch: Buffer, size: number, ttlMs: number, more: number];
 
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
   readonly instanceId = newVersion();
-  /** What the ledger was last told of each open log that has one writer. */
-  readonly #weighed = new WeakMap<LogName, { bytes: number; pinned: boolean; at: number }>();
+  readonly #weighed = new WeakMap<LogName, Weighing>();
   readonly #bursting = new Set<string>();
 
   constructor(
@@ -71,8 +79,10 @@ export class LogSender {
     const [stamp, version = '', state, last, size, followed] = reply.toString().split(' ');
     const bytes = BYTES_PER_LOG + Number(size);
     const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned: false };
-    // The expiry of any other log moves with each write, and the ledger must follow it.
-    if (kind !== 'shared' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes');
+    // An open log with one writer expires far ahead, so it is reported only now and then. Any
+    // other's expiry moves with each write.
+    if (kind !== 'shared' && state === 'open')
+      this.#weighOpen(name, entry, kind === 'bytes', chunks);
     else ledger.note(entry);
     if (Number(size) > maxBytes && !this.#bursting.has(id)) void this.#trimBurst(name);
     return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };
@@ -82,19 +92,24 @@ export class LogSender {
   announce({ owner, id }: LogName, page: LogPage, after: number): void {
     const { link } = this;
     const values = [JSON.stringify(newsOf(page, after))];
-    link.run(link.shardOf(owner), 'announce', [`${LOG_PREFIX}:${id}`], [], values).catch(() => {});
+    const operation = { name: 'announce', keys: [`${LOG_PREFIX}:${id}`], parameters: [], values };
+    // It is short, and must not wait behind large values while later messages overtake it.
+    link.enqueue(link.shardOf(owner), operation).catch(() => {});
   }
 
-  /** Among many finished answers, one that is still being written would be the heaviest. */
-  #weighOpen(name: LogName, entry: Entry, isAnswer: boolean): void {
+  /** Reports a log that has grown. An answer is pinned, or among finished ones it would be heaviest. */
+  #weighOpen(name: LogName, entry: Entry, isAnswer: boolean, chunks: Buffer[]): void {
     const { bytes } = entry;
     const at = performance.now();
     const before = this.#weighed.get(name);
-    const isRecent = before && at - before.at < REWEIGH_MS;
-    if (isRecent && Math.abs(bytes - before.bytes) < UNCOUNTED_BYTES) return;
+    if (before && at - before.at < REWEIGH_MS) {
+      // Eviction may have emptied the log meanwhile, so its size does not show its growth.
+      for (const { length } of chunks) before.added += length + BYTES_PER_EVENT;
+      if (before.added < UNCOUNTED_BYTES) return;
+    }
     const pinnedBefore = before?.pinned ? before.bytes : 0;
     const pinned = isAnswer && this.ledger.mayPin(bytes - pinnedBefore);
-    this.#weighed.set(name, { bytes, pinned, at });
+    this.#weighed.set(name, { bytes, pinned, at, added: 0 });
     this.ledger.note({ ...entry, ttlMs: MAX_OUTAGE_MS, pinned, pinnedBefore });
   }
 

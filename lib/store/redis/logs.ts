@@ -70,7 +70,7 @@ export class RedisLogs implements Logs {
         if (!own) {
           // Messages may be stale, and only a watcher is woken when they are.
           const news = watchers > 0 ? this.#followed.get(name.id)?.news : undefined;
-          const page = news?.pageAfter(after) ?? this.#readBeside(news, name, after, hasRead);
+          const page = news?.pageAfter(after) ?? this.#readFromRedis(news, name, after, hasRead);
           hasRead ||= after < Infinity;
           return page;
         }
@@ -147,19 +147,21 @@ export class RedisLogs implements Logs {
   }
 
   /** Reads from Redis, which may lack the last seconds of what the writer has told its followers. */
-  async #readBeside(news: News | undefined, name: LogName, after: number, hasRead: boolean) {
+  async #readFromRedis(news: News | undefined, name: LogName, after: number, hasRead: boolean) {
     const heard = news?.latest;
-    const behind = heard && after < heard.last ? heard.last : 0;
-    // A newcomer cannot know what it has missed.
-    const wanted = hasRead || after === Infinity ? behind : Number.MAX_SAFE_INTEGER;
+    const heardUpTo = heard && after < heard.last ? heard.last : 0;
+    // A first read asks the writer to store everything, since it has missed the earlier messages.
+    const wanted = hasRead || after === Infinity ? heardUpTo : Number.MAX_SAFE_INTEGER;
     const page = await this.#read(name, after, wanted);
-    const ahead = page && page.epoch === heard?.epoch && page.last < after && after <= heard.last;
-    return ahead ? { ...page, last: after, next: after } : page;
+    // Messages may have taken this reader past what is stored, and its cursor must not go back.
+    const isAheadOfRedis =
+      page && page.epoch === heard?.epoch && page.last < after && after <= heard.last;
+    return isAheadOfRedis ? { ...page, last: after, next: after } : page;
   }
 
   /** Readers that are woken together ask for the same page, and share one read of it. */
   #read(name: LogName, after: number, wanted: number): Promise<LogPage | undefined> {
-    const request = after + name.id;
+    const request = `${after} ${wanted}${name.id}`;
     let page = this.#reads.get(request);
     if (page) return page;
     if (this.#reads.size === 0) process.nextTick(() => this.#reads.clear());

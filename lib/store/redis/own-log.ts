@@ -7,7 +7,7 @@ import { SerialJob } from './serial-job.js';
 
 /** How often followers on other instances are sent what is new. */
 export const TICK_MS = 70;
-/** How often it is stored, which renews its lease, unless a page is waiting or a reader asks. */
+/** How often a log is stored, which renews its lease. A waiting page or a reader makes it sooner. */
 const STORE_MS = LEASE_MS * 0.4;
 const RETRY_MS = 250;
 
@@ -21,11 +21,11 @@ export class OwnLog implements LogWriter {
   #phase: 'open' | 'ending' | 'retired' = 'open';
   /** The cursor up to which Redis has the log. */
   #sent = 0;
-  /** About how much has been appended since the copy was last read. */
+  /** About how much has yet to be stored. What a read has left behind counts one for each event. */
   #waiting = 0;
   /** The cursor up to which it has been stored, or sent to followers. */
-  #told = 0;
-  #untold = false;
+  #announced = 0;
+  #hasUnannounced = false;
   #failed = false;
   #followed = false;
   #triedAt = 0;
@@ -59,7 +59,7 @@ export class OwnLog implements LogWriter {
     if (this.#phase !== 'open') return;
     this.copy.append(chunk);
     this.#waiting += chunk.length + 1;
-    this.#untold = true;
+    this.#hasUnannounced = true;
   }
 
   flush(): Promise<void> {
@@ -91,17 +91,18 @@ export class OwnLog implements LogWriter {
     const period = over || this.#failed ? RETRY_MS : STORE_MS;
     const due = instant - this.#triedAt >= period;
     if (due || (this.#waiting > PAGE_BYTES && !this.#failed)) void this.flush();
-    else if (this.#followed && this.#untold && !this.#failed) this.#tell();
+    else if (this.#followed && this.#hasUnannounced && !this.#failed) this.#announce();
   }
 
-  #tell(): void {
-    const page = this.copy.read(this.#told);
-    this.#untold = false;
+  #announce(): void {
+    const page = this.copy.read(this.#announced);
+    this.#hasUnannounced = false;
     if (page.state === 'open' && page.chunks.length === 0) return;
-    const isWhole = page.state === 'open' && page.first <= this.#told && page.next === page.last;
+    const isWhole =
+      page.state === 'open' && page.first <= this.#announced && page.next === page.last;
     if (!isWhole || !isShortText(page.chunks)) return void this.flush();
-    this.sender.announce(this.name, page, this.#told);
-    this.#told = page.next;
+    this.sender.announce(this.name, page, this.#announced);
+    this.#announced = page.next;
   }
 
   /** Sends all that the copy holds now. With nothing to send, it renews the lease. */
@@ -123,7 +124,7 @@ export class OwnLog implements LogWriter {
       if (!receipt) copy.drop();
       if (receipt?.state !== 'open') return this.#retire();
       // After a failover Redis may hold less than it did, and is sent the rest again.
-      this.#sent = this.#told = receipt.last;
+      this.#sent = this.#announced = receipt.last;
       this.#followed = receipt.followed;
       copy.keepFrom(this.#sent);
       if (this.#sent >= goal && state === 'open') return;

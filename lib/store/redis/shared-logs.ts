@@ -50,11 +50,14 @@ export class SharedLogs {
 
   open(name: LogName, terms: LogTerms): LogWriter {
     let lost = 0;
+    /** The latest event that found no queue. It may be the one that tells readers of the end. */
+    let newest: Buffer | undefined;
     const queueWithin = (room: number) => {
       const queue = this.#queueOf(name, terms, room);
       if (!queue) return undefined;
       queue.lost += lost;
-      lost = 0;
+      if (newest && queue.state === 'open') this.#append(queue, newest);
+      [lost, newest] = [0, undefined];
       return queue;
     };
     const flush = async (state: LogPage['state']) => {
@@ -68,8 +71,10 @@ export class SharedLogs {
       broken: false,
       append: (chunk) => {
         const queue = queueWithin(this.maxBytes);
-        if (!queue) lost += 1;
-        else if (queue.state === 'open') this.#append(queue, chunk);
+        if (queue?.state === 'open') this.#append(queue, chunk);
+        if (queue) return;
+        if (newest) lost += 1;
+        newest = Buffer.from(chunk);
       },
       flush: () => flush('open'),
       end: () => flush('ended'),
@@ -128,7 +133,8 @@ export class SharedLogs {
   #append(queue: Queue, chunk: string | Uint8Array): void {
     const { events, terms } = queue;
     events.append(chunk);
-    // Busy streams get only half of the room, so that a quiet one always finds a page.
+    // A queue may grow until all of them fill half of the room. Past that it gets one page, so that
+    // a quiet stream still finds some.
     const free = this.maxBytes - this.#weight + queue.weight;
     const room = Math.max(free - this.maxBytes / 2, Math.min(free, PAGE_BYTES));
     events.trim(Math.min(terms.maxBytes + MAX_BURST_BYTES, room));

@@ -53,11 +53,12 @@ local function openLedger(k)
       end
       for at, score in ipairs(#owners > 0 and call('ZMSCORE', ranking, unpack(owners)) or owners) do
         local owner, to = owners[at], #scored
-        local weight, fraction = (score or '0'):match('^(%d+)(.*)')
+        -- Newer servers print some scores with an exponent, so this must not split the text.
+        local weight, fraction = math.modf(tonumber(score) or 0)
         weight = weight + gains[owner]
-        if stamps[owner] then fraction = format('.%014d', 7.5e13 - stamps[owner] % 7e13) end
+        fraction = stamps[owner] and 7.5e13 - stamps[owner] % 7e13 or fraction * 1e14
         if weight < 1 then emptied[#emptied + 1] = owner
-        else scored[to + 1], scored[to + 2] = whole(weight) .. fraction, owner end
+        else scored[to + 1], scored[to + 2] = format('%d.%014d', weight, fraction), owner end
       end
       if #scored > 0 then call('ZADD', ranking, unpack(scored)) end
       if #emptied > 0 then call('ZREM', ranking, unpack(emptied)) end

@@ -123,7 +123,8 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
     empty(content, log, shared and log.last or 0)
   end
 
-  local last, state, hadContent = log.last, log.state, log.size > 0 and skipped == 0
+  -- A content key that this write creates has no expiry yet.
+  local last, state, contentHasExpiry = log.last, log.state, log.size > 0 and skipped == 0
   local from = shared and last + skipped or position
   if state == 'open' and not (shared and isRepeat(log, writer, position)) then
     log.maxBytes = maxBytes
@@ -132,17 +133,19 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
       log.state = 'broken'
     elseif from <= last or skipped > 0 then
       append(content, log, from, chunks, count)
-      log.state = newState
+      -- A log that has lost its last event must not read as ended.
+      local lostLast = newState == 'ended' and kind == 'events' and log.first > 0 and log.size == 0
+      log.state = lostLast and 'broken' or newState
     end
   end
 
   if not shared then log.writer, log.leaseUntil, log.doubted = writer, now + ${LEASE_MS}, nil end
-  local lasting = not shared and log.state == 'open'
-  if lasting and hadContent and log.keptAt > now - ${LEASE_MS} then
+  local hasLiveWriter = not shared and log.state == 'open'
+  if hasLiveWriter and contentHasExpiry and log.keptAt > now - ${LEASE_MS} then
     saveLog(key, head, log, 'KEEPTTL')
   else
-    log.keptAt = lasting and now or nil
-    if lasting then ttlMs = ${MAX_OUTAGE_MS + LEASE_MS} end
+    log.keptAt = hasLiveWriter and now or nil
+    if hasLiveWriter then ttlMs = ${MAX_OUTAGE_MS + LEASE_MS} end
     saveLog(key, head, log, 'PX', whole(ttlMs))
     call('PEXPIRE', content, whole(ttlMs))
     if inSession then enlist(KEYS[k + 2], key, ttlMs) end
@@ -187,13 +190,14 @@ end
 
 local function nudge(key, log) publish('writer:' .. log.writer, cjson.encode(nameIn(key))) end
 
-function ops.readLog(k, _, after, wanted)
+-- Asks the writer to store the rest, if the log was not followed or ends before wantedUpTo.
+function ops.readLog(k, _, after, wantedUpTo)
   local key, content = KEYS[k], KEYS[k + 1]
   local log, head = parseLog(call('GET', key))
   if not log or log.state == 'removed' then return 0 end
 
   local state, changed = log.state, trimToLimit(content, log)
-  if state == 'open' and log.writer and (log.followedUntil <= now or wanted > log.last) then
+  if state == 'open' and log.writer and (log.followedUntil <= now or wantedUpTo > log.last) then
     nudge(key, log)
   end
   if state == 'open' and log.followedUntil < now + ${FOLLOWED_MS - 2500} then

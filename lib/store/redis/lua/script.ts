@@ -64,7 +64,8 @@ local function shrink(command, key, ...)
 end
 
 -- A client that reconnects may send a command again. What must not happen twice calls this first.
--- The last key marks the command as run, until its deadline. A Redis that is full cannot mark it.
+-- The last key marks the command as run, until its deadline. A Redis that is full cannot mark it,
+-- and then runs it unguarded.
 local isFirstRun
 local function onlyOnce()
   if isFirstRun == nil then
