@@ -198,7 +198,7 @@ describeRedis('logs in Redis', () => {
     expect((await readAll(logOf(store, 'quiet'))).text).toBe('12');
   });
 
-  test('an event that finds no room shows as a gap, and the end still arrives', async () => {
+  test('an event that finds no room shows as a gap, and the last one still arrives', async () => {
     const { store, network } = await instance({ maxLogBytes: 20_000 });
     const writer = logOf(store).open(termsOf('shared'));
     writer.append('1');
@@ -206,10 +206,11 @@ describeRedis('logs in Redis', () => {
     network.state = 'cut';
     logOf(store, 'busy').open(termsOf('shared')).append('x'.repeat(25_000));
     writer.append('2');
+    writer.append('3');
     await expect(writer.end()).rejects.toThrow(StoreUnavailableError);
     network.state = 'up';
     await until(async () => (await logOf(store).read(0)).state === 'ended');
-    expect(await logOf(store).read(0)).toMatchObject({ first: 2, last: 2 });
+    expect(await logOf(store).read(0)).toMatchObject({ first: 2, chunks: [Buffer.from('3')] });
   });
 
   test('clear forgets the events that are waiting', async () => {
