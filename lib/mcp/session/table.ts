@@ -13,7 +13,8 @@ import { headerBytesOf, type Visit } from '../visit.js';
 import { DeliveredLogs } from './call-streams.js';
 import { callerOf, Endings, isDropped } from './endings.js';
 import { hasListener } from './get-stream.js';
-import { REVIEW_MS, type SessionRecord, SessionRecords } from './record.js';
+import { REVIEW_MS, type SessionRecord } from './record.js';
+import { SessionRecords } from './records.js';
 import { subscriptionField, subscriptionsOf } from './session-server.js';
 import { Session, type SessionHost } from './session.js';
 import { Slots } from './slots.js';
@@ -129,7 +130,7 @@ export class SessionTable implements SessionHost {
       streams.getIfAny?.isLatest &&
       (notice.kind !== 'resource' ||
         (access.kind !== 'provisional' && record.fields[subscriptionField(notice.uri)]));
-    await inGroups([...this.#held.values()].filter(listens), async (session) => {
+    await startInGroups([...this.#held.values()].filter(listens), async (session) => {
       if (listens(session)) await session.streams.get.send(json);
     });
   }
@@ -163,7 +164,7 @@ export class SessionTable implements SessionHost {
 
   async letGoOfReaders(): Promise<void> {
     const held = [...this.#held.values()];
-    const { finished } = await inGroups(held, ({ streams }) => streams.letGoOfReaders());
+    const { finished } = await startInGroups(held, ({ streams }) => streams.letGoOfReaders());
     await finished;
   }
 
@@ -244,7 +245,7 @@ export class SessionTable implements SessionHost {
  * Starts a step for each item, a group at a time, and resolves once all have started.
  * Thousands at once would hold the event loop, and make a remote store miss its time limit.
  */
-async function inGroups<Item>(items: Item[], step: (item: Item) => Promise<void>) {
+async function startInGroups<Item>(items: Item[], step: (item: Item) => Promise<void>) {
   const steps: Promise<void>[] = [];
   for (const item of items) {
     if (steps.length > 0 && steps.length % SESSIONS_PER_GROUP === 0) {
