@@ -90,12 +90,20 @@ describe('in a process with a heap of 256 MB', () => {
     if (child.exitCode !== null) throw new Error('The server did not start.');
     url = `http://127.0.0.1:${port}`;
   }, 60_000);
-  afterEach(() => fetch(`${url}/release`, { method: 'POST' }));
+  afterEach(release);
   afterAll(() => child.kill());
 
+  // Once an unread response is collected, fetch closes its connection, which gives the room back.
+  const responses = [];
   async function send(action, owner, body, headers) {
     const init = { method: 'POST', body, headers: { 'X-Owner': owner, ...headers } };
-    return (await fetch(`${url}/${action}`, init)).status;
+    const response = await fetch(`${url}/${action}`, init);
+    responses.push(response);
+    return response.status;
+  }
+  async function release() {
+    await fetch(`${url}/release`, { method: 'POST' });
+    await Promise.all(responses.splice(0).map((response) => response.text()));
   }
   const GZIP = { 'Content-Encoding': 'gzip' };
 
@@ -138,7 +146,7 @@ describe('in a process with a heap of 256 MB', () => {
     for (let sent = 0; sent < 3; sent++) statuses.push(await send('hold', 'a', file));
     expect(statuses).toEqual([200, 200, 503]);
     expect(await send('read', 'b', file)).toBe(200);
-    await fetch(`${url}/release`, { method: 'POST' });
+    await release();
     expect(await send('read', 'a', file)).toBe(200);
   }, 60_000);
 
