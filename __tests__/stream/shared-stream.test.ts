@@ -51,6 +51,20 @@ test('it expires after an idle day, and a viewer that comes back is told of the 
   expect(dataOf(await (await watch('a', id)).take(2))).toEqual([{ missed: null }, 3]);
 });
 
+test.each(['send', 'end'])('delete drops all, after %s too, and lets viewers go', async (last) => {
+  const { streamOf, watch, registry } = await setUp();
+  streamOf('a').send('line', 1);
+  const viewer = await watch('a');
+  const [{ id }] = await viewer.take(1);
+  streamOf('a')[last]('line');
+  await streamOf('a').delete();
+  await viewer.take();
+  expect((await registry.snapshot()).logs.entries).toBe(0);
+
+  streamOf('a').send('line', 2);
+  expect(dataOf(await (await watch('a', id)).take(2))).toEqual([{ missed: null }, 2]);
+});
+
 test('what was sent before the registry closes still reaches a viewer', async () => {
   const { streamOf, watch, registry } = await setUp();
   const viewer = await watch('a');

@@ -5,6 +5,9 @@ import { Refusal } from './refusal.js';
 import { Session } from './session.js';
 import { settings } from './settings.js';
 
+/** How long a deleted session's viewers have to read its last event. */
+const LAST_EVENT_MS = 3000;
+
 /** At shutdown the operator's registry drains first, while running turns still need the other. */
 export interface Registries {
   operator: Registry;
@@ -71,6 +74,7 @@ export class Sessions {
     live?.session.end('deleted');
     await live?.cleanedUp;
     await this.options.directory.remove(id);
+    setTimeout(() => void this.#deleteTranscript(id), LAST_EVENT_MS).unref();
   }
 
   async close(): Promise<void> {
@@ -83,6 +87,12 @@ export class Sessions {
   /** An outage is logged by the client, and the next renewal makes up for it. */
   #save(session: Session): void {
     if (this.find(session.id)) this.options.directory.save(session.summary).catch(() => {});
+  }
+
+  async #deleteTranscript(id: string): Promise<void> {
+    await this.eventsOf(id)
+      .delete()
+      .catch((err: unknown) => this.options.logger.warn({ err }, 'a transcript is left to expire'));
   }
 
   async #cleanUpAfter(session: Session): Promise<void> {

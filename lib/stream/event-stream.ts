@@ -35,6 +35,8 @@ export interface EventStream {
   serve(this: void, req: Request, res: Response): void;
   /** Sends a last event, `end`, and finishes each viewer's response after it. */
   end(this: void, data?: unknown): void;
+  /** Drops every event, and finishes each viewer's response. A later event begins a new stream. */
+  delete(this: void): Promise<void>;
   /** How many viewers this instance is serving. */
   readonly viewerCount: number;
 }
@@ -120,6 +122,11 @@ export function eventStream(options?: EventStreamOptions): EventStream {
       append('end', data);
       // After an outage the store repeats the end by itself.
       writer.end().catch(() => {});
+    },
+    async delete() {
+      // An event that was still on its way to the store would begin the stream again.
+      await writer.flush();
+      await log.delete();
     },
     get viewerCount() {
       return viewers.count(id);

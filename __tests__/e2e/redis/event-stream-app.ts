@@ -10,5 +10,10 @@ export function buildApp({ name, registry }) {
       for (const line of req.body.lines) streamOf(req).send('line', `${name} ${line}`);
       res.json({});
     })
+    .post('/events/:id/delete', async (req, res) => {
+      streamOf(req).send('line', 'on its way');
+      await streamOf(req).delete();
+      res.json({});
+    })
     .post('/events/:id/end', (req, res) => res.json({ ended: streamOf(req).end('end') }));
 }

@@ -41,6 +41,17 @@ describeRedis('a shared eventStream on three processes', () => {
     expect((await watch(fleet.one, events.at(-1).id)).response.status).toBe(204);
   });
 
+  test("a delete on one instance lets another's viewers go, and leaves no event", async () => {
+    const viewer = await watch(fleet.two);
+    await send(fleet.one, 1);
+    await viewer.take(1);
+    await fleet.three.post('/events/a/delete');
+    await viewer.take();
+
+    await fleet.one.post('/events/a/end');
+    expect(dataOf(await (await watch(fleet.two)).take())).toEqual(['end']);
+  });
+
   test.each([
     ['is frozen', 'freeze', 'thaw'],
     ['restarts', 'stop', 'start'],

@@ -51,6 +51,19 @@ describeRedis('two streamers on one Redis', () => {
     expect((await one.call('GET', path)).status).toBe(404);
   });
 
+  test("a deleted session's transcript leaves Redis", async () => {
+    const streamer = await startStreamer({ REDIS_URL: redis.server.url, TOKEN });
+    const { id, path, send, events } = await streamer.newSession();
+    await send('A note');
+    await events.next('done');
+    const client = await redis.client();
+    const stored = async () => (await client.keys(`*session:${id}*`)).length > 0;
+    expect(await stored()).toBe(true);
+
+    await streamer.call('DELETE', path);
+    await until(async () => !(await stored()));
+  });
+
   test('the sessions of a killed instance end, and can still be read and deleted', async () => {
     const [one, two] = await startTwo();
     const { path, send, events } = await two.join((await one.newSession()).id);
