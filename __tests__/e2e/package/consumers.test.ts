@@ -73,6 +73,17 @@ describe.each([4, 5])('the tarball beside Express %i, with no MCP SDK', (major) 
     ]);
   });
 
+  test('loads a large part only once it is called', async () => {
+    const script = `
+      const { floodGuard, harnessGuard, idempotencyKey } = require('sessionward');
+      const large = /harness-guard|mcp.router|turn-guard|express-rate-limit|jose/g;
+      const loaded = () => Object.keys(require.cache).flatMap((path) => path.match(large) ?? []);
+      floodGuard(), idempotencyKey();
+      console.log(JSON.stringify([loaded(), (harnessGuard(), loaded())]));`;
+    const output = await run(folder, process.execPath, '--eval', script);
+    expect(JSON.parse(output)).toEqual([[], ['harness-guard']]);
+  });
+
   test("gives the Redis store the main entry point's error class", async () => {
     const script = `
       const { createRegistry, StoreUnavailableError } = require('sessionward');
