@@ -1,6 +1,7 @@
 import { describe, expect, test } from '@jest/globals';
 import { harnessGuard } from 'sessionward';
 import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
+import { buildServer, text } from './support/servers.js';
 import {
   initialize,
   open,
@@ -82,6 +83,35 @@ test.each([false, true])(
     }
   },
 );
+
+test.each([
+  null,
+  false,
+  { scopes: [] },
+  { scopes: 'admin' },
+  { scopes: ['read admin'] },
+  { scopes: ['admin'], errorDescription: 'Say "please"' },
+])('the scope verdict %j fails the call on a new, a pooled and a session server', async (wrong) => {
+  let verdict = wrong;
+  let [servers, runs] = [0, 0];
+  const server = () => {
+    servers += 1;
+    const mcp = buildServer('v2');
+    mcp.registerTool('risky', { scopeChallenge: () => verdict }, () => text((runs += 1)));
+    return mcp;
+  };
+  const { url } = await setUp({ server, verifyToken, reusable: true });
+  const call = () => stateless(url, toolCall('risky'), { headers: bearer('ann') });
+  const onNew = await refusalOf(call());
+  verdict = undefined;
+  await textOf(call());
+  verdict = wrong;
+  const onPooled = await refusalOf(call());
+  expect(servers).toBe(2);
+  const inSession = await refusalOf((await open(url, bearer('ann'))).send(toolCall('risky')));
+  const failed = [500, 'server_failed'];
+  expect([onNew, onPooled, inSession, runs]).toEqual([failed, failed, failed, 1]);
+});
 
 test("one call's missing scope stops its whole batch, under the app's own req.auth", async () => {
   const auth = {

@@ -1,4 +1,4 @@
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import { memoryStore } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { remoteStore } from '../support/remote-store.js';
@@ -288,5 +288,22 @@ test('an end is told once, by the instance that was asked, even if it has served
   expect(ends).toMatchObject([
     { sessionId: onA.id, reason: 'ended' },
     { sessionId: other.id, reason: 'deleted' },
+  ]);
+});
+
+test('news that this release cannot act on is dropped with a warning, and later news is heard', async () => {
+  const { a, b, shared } = await twoInstances({ name: 'notes' });
+  const listen = rpc('subscriptions/listen', { notifications: { toolsListChanged: true } });
+  const stream = eventsOf(await stateless(a.url, listen));
+  await stream.next();
+  const publish = shared.publish.bind(shared);
+  jest
+    .spyOn(shared, 'publish')
+    .mockImplementationOnce((channel, text) => publish(channel, text.replace('prompts', 'skills')));
+  await b.router.notify.promptsChanged();
+  await b.router.notify.toolsChanged();
+  expect((await stream.next()).method).toBe('notifications/tools/list_changed');
+  expect(process.emitWarning.mock.calls).toMatchObject([
+    [expect.stringContaining("Another instance's news"), { code: 'server_failed' }],
   ]);
 });

@@ -1,9 +1,14 @@
 import { EventEmitter, once } from 'node:events';
 import { expect, test } from '@jest/globals';
+import { McpServer } from '@modelcontextprotocol/server';
+import { EventsExtension } from '@modelcontextprotocol/server/ext/events';
 import { memoryStore } from 'sessionward';
+import { z } from 'zod';
 import { remoteStore } from '../support/remote-store.js';
 import { bearer, MINUTE, setUp, verifyToken } from './support/router.js';
+import { buildServer, text } from './support/servers.js';
 import {
+  answerOf,
   eventsOf,
   initialize,
   notification,
@@ -166,4 +171,64 @@ test('no connection is kept alive once its call has been answered', async () => 
   finish('done');
   await Promise.all([closing, response]);
   expect(socket.timeout).toBe(500);
+});
+
+test('a stateless call whose scope check outlasts the shutdown does not run', async () => {
+  const held = gate();
+  let runs = 0;
+  const server = () => {
+    const mcp = buildServer('v2');
+    mcp.registerTool('late', { scopeChallenge: held.pass }, () => text((runs += 1)));
+    return mcp;
+  };
+  const { url, registry } = await setUp({ server });
+  const armed = held.arm();
+  const response = stateless(url, toolCall('late'));
+  const go = await armed;
+  await registry.close({ timeoutMs: 0 });
+  go();
+  expect([await refusalOf(response), runs]).toEqual([[503, 'shutting_down'], 0]);
+});
+
+const STREAM_ENDED = { id: 1, result: { _meta: { 'io.modelcontextprotocol/subscriptionId': 1 } } };
+
+test.each(['open', 'being built'])(
+  "the events extension's stream ends with its result, if it is %s at shutdown",
+  async (state) => {
+    const held = gate();
+    const extensions = [new EventsExtension({})];
+    extensions[0].registerEvent('tick', { emitOnly: true, payloadSchema: z.object({}) });
+    const server = async () => {
+      await held.pass();
+      return new McpServer({ name: 'test', version: '1' }, { extensions });
+    };
+    const { url, registry, warnings } = await setUp({ server });
+    const armed = held.arm();
+    const response = stateless(url, rpc('events/stream', { name: 'tick' }));
+    const go = await armed;
+    if (state === 'open') await Promise.all([go(), response]);
+    const closing = registry.close();
+    go();
+    expect(await answerOf(response)).toMatchObject(STREAM_ENDED);
+    await closing;
+    expect(warnings).toEqual([]);
+  },
+);
+
+// The SDK's extension refuses the method in a session, but a server can serve it by hand.
+test("a session's events/stream ends too, and its handler is told", async () => {
+  let signal;
+  const server = () => {
+    const mcp = buildServer('v2');
+    mcp.server.setRequestHandler('events/stream', { params: z.looseObject({}) }, (_, ctx) => {
+      ({ signal } = ctx.mcpReq);
+      return new Promise(() => {});
+    });
+    return mcp;
+  };
+  const { url, registry, warnings } = await setUp({ server });
+  const response = await (await open(url)).send(rpc('events/stream', { name: 'tick' }));
+  await registry.close();
+  expect(await answerOf(response)).toMatchObject(STREAM_ENDED);
+  expect([signal.aborted, warnings]).toEqual([true, []]);
 });

@@ -1,7 +1,6 @@
 import { once } from 'node:events';
 import { describe, expect, test } from '@jest/globals';
-import { McpServer } from '@modelcontextprotocol/server';
-import { EventsExtension } from '@modelcontextprotocol/server/ext/events';
+import { PerRequestHTTPServerTransport } from '@modelcontextprotocol/server';
 import { z } from 'zod';
 import { login, setUp } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
@@ -257,14 +256,15 @@ test('a listen stream cannot keep a large request in memory', async () => {
   expect([await refusalOf(response), built]).toEqual([[413, 'listen_too_large'], []]);
 });
 
-test('an open events/stream does not hold up a shutdown', async () => {
-  const extension = new EventsExtension({});
-  extension.registerEvent('tick', { emitOnly: true, payloadSchema: z.object({}) });
-  const server = () => new McpServer({ name: 'test', version: '1' }, { extensions: [extension] });
-  const { url, registry, warnings } = await setUp({ server });
-  const response = await stateless(url, rpc('events/stream', { name: 'tick' }));
-  expect(response.headers.get('content-type')).toBe('text/event-stream');
-  await registry.close({ timeoutMs: 10_000 });
-  expect(warnings).toEqual([]);
-  await expect(response.text()).rejects.toThrow('terminated');
+// The router takes over where the SDK's handler connects its own transport. No API promises that step.
+test("the SDK's handler checks a call and binds its server, and leaves the running to the router", async () => {
+  const { url, next } = await setUp();
+  const response = textOf(stateless(url, toolCall('hold'), { client: 'probe' }));
+  const { mcp, finish } = await next('held');
+  expect(mcp.server.transport).not.toBeInstanceOf(PerRequestHTTPServerTransport);
+  expect(mcp.connect).toBe(Object.getPrototypeOf(mcp).connect);
+  expect(mcp.server.getNegotiatedProtocolVersion()).toBe('2026-07-28');
+  expect(mcp.server.getClientVersion().name).toBe('probe');
+  finish('done');
+  expect(await response).toBe('done');
 });

@@ -155,9 +155,15 @@ export class Endpoint implements Part {
 
   /** Looking now and then costs a request nothing, and keeps the process alive meanwhile. */
   async drain(): Promise<void> {
-    this.#stateless.letGoOfReaders();
+    this.#stateless.listeners.end();
     await this.#table.letGoOfReaders();
-    while (!this.#closed && (this.#table.busy || this.#stateless.busy)) await delay(DRAIN_POLL_MS);
+    while (!this.#closed && (this.#table.busy || this.#stateless.busy)) {
+      // One that was waiting for its server may have begun since the last look.
+      for (const each of [...this.#table.transports, ...this.#stateless.transports]) {
+        each.endEventStreams();
+      }
+      await delay(DRAIN_POLL_MS);
+    }
   }
 
   /** Closes every server and stream, and waits for the app's callbacks. */

@@ -90,6 +90,12 @@ export function refusedCall({ method, params }: RpcRequest, text: string): Answe
   return readsResult ? toolError(text) : failure(RpcCode.serverError, text);
 }
 
+/** Tells the client of a stream that has no end of its own that the server has closed it on purpose. */
+export function closingResult(id: RequestId): Answer {
+  const _meta = { 'io.modelcontextprotocol/subscriptionId': id };
+  return { result: { resultType: 'complete', _meta } };
+}
+
 export function listChangedJson(list: string): string {
   return notificationJson(`notifications/${list}/list_changed`);
 }

@@ -2,9 +2,11 @@ import type { ServerResponse } from 'node:http';
 import type { RefusalCode } from '../codes.js';
 import { sendJson, setRefusalHeaders } from '../http/respond.js';
 import { Refusal } from '../refusal.js';
-import { type RequestId, responseJson, RpcCode, SESSION_VERSIONS } from './protocol.js';
+import { isObject, type RequestId, responseJson, RpcCode, SESSION_VERSIONS } from './protocol.js';
 
 const RETRY_MS = 5000;
+/** The characters that RFC 6750 §3 allows in a challenge's attributes. */
+const QUOTABLE = /^[ !#-[\]-~]+$/;
 export const WELL_KNOWN = '/.well-known/oauth-protected-resource';
 
 const RPC_CODES: Partial<Record<RefusalCode, number>> = {
@@ -46,6 +48,19 @@ export function methodNotAllowed(allowed: string): Refusal {
 export interface ScopeChallenge {
   scopes: readonly string[];
   errorDescription?: string;
+}
+
+/** Throws for what the v2 SDK would throw for, where it enforces an app's `scopeChallenge` itself. */
+export function checkedChallenge(verdict: unknown): ScopeChallenge {
+  const { scopes, errorDescription: words } = isObject(verdict) ? verdict : {};
+  const isText = (value: unknown) => typeof value === 'string' && QUOTABLE.test(value);
+  const isScope = (value: unknown) => isText(value) && !String(value).includes(' ');
+  const hasScopes = Array.isArray(scopes) && scopes.length > 0 && scopes.every(isScope);
+  if (hasScopes && (words === undefined || isText(words))) return verdict as ScopeChallenge;
+  throw new TypeError(
+    'A scopeChallenge must return undefined to allow the request, or { scopes } with at least one ' +
+      'scope. Its texts must be printable ASCII with no quote or backslash, and a scope has no space.',
+  );
 }
 
 /**

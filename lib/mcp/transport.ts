@@ -4,6 +4,7 @@ import type { Refusal } from '../refusal.js';
 import type { Extra } from './call-context.js';
 import {
   type Answer,
+  closingResult,
   failure,
   isRequest,
   type Message,
@@ -14,16 +15,19 @@ import {
   type RpcRequest,
   type RpcResponse,
 } from './protocol.js';
-import { insufficientScope, type ScopeChallenge } from './refusals.js';
+import { checkedChallenge, insufficientScope } from './refusals.js';
 import type { AuthInfo } from './visit.js';
 
 const CANCELLED = 'notifications/cancelled';
+/** The events extension answers this with a stream that has no end. */
+const EVENT_STREAM = 'events/stream';
 const CLOSED = failure(RpcCode.serverError, 'The server closed before it answered.');
 
 /** A request that the server is working on. */
 export interface RunningCall {
   /** The client's own id. A request that the router makes itself has none. */
   id?: RequestId;
+  method?: string;
   /** Sends a message on the call's own stream. Undefined if it can have none. */
   relate?(json: string): Promise<void> | undefined;
   /** Called once. A cancelled call has no answer. */
@@ -31,10 +35,7 @@ export interface RunningCall {
 }
 
 /** The v2 SDK hands one to its transport, and leaves the enforcing to it. */
-type ScopeResolver = (context: {
-  request: RpcRequest;
-  authInfo: AuthInfo | undefined;
-}) => Awaitable<ScopeChallenge | undefined>;
+type ScopeResolver = (context: { request: RpcRequest; authInfo: AuthInfo | undefined }) => unknown;
 
 export interface TransportEvents {
   /** Takes a message that belongs to no call's stream. */
@@ -101,9 +102,10 @@ export class Transport {
     this.onclose?.();
   }
 
+  /** Only undefined lets a request through. Rejects if the verdict is neither that nor a challenge. */
   async checkScopes(request: RpcRequest, authInfo?: AuthInfo): Promise<Refusal | undefined> {
-    const challenge = await this.#resolveScopes?.({ request, authInfo });
-    return challenge && insufficientScope(challenge, authInfo);
+    const verdict = await this.#resolveScopes?.({ request, authInfo });
+    return verdict === undefined ? verdict : insufficientScope(checkedChallenge(verdict), authInfo);
   }
 
   call(
@@ -133,12 +135,18 @@ export class Transport {
   cancel(clientId: unknown, reason?: unknown): boolean {
     for (const [requestId, call] of this.#calls) {
       if (call.id === undefined || call.id !== clientId) continue;
-      const params = typeof reason === 'string' ? { requestId, reason } : { requestId };
-      this.notify({ jsonrpc: '2.0', method: CANCELLED, params });
-      this.#take(requestId)?.settle(undefined);
+      this.#stop(requestId, reason)?.settle(undefined);
       return true;
     }
     return false;
+  }
+
+  /** Ends the calls that would never end by themselves. Their clients open them again elsewhere. */
+  endEventStreams(): void {
+    for (const [requestId, { id, method }] of this.#calls) {
+      if (method !== EVENT_STREAM) continue;
+      this.#stop(requestId, 'The server is shutting down.')?.settle(closingResult(id!));
+    }
   }
 
   /** Hands the server the client's answer. False if another server asked. */
@@ -161,6 +169,12 @@ export class Transport {
     if (message.method !== CANCELLED) return message;
     const requestId = this.#prefix + String(message.params?.requestId);
     return { ...message, params: { ...message.params, requestId } };
+  }
+
+  #stop(requestId: RequestId, reason: unknown): RunningCall | undefined {
+    const params = typeof reason === 'string' ? { requestId, reason } : { requestId };
+    this.notify({ jsonrpc: '2.0', method: CANCELLED, params });
+    return this.#take(requestId);
   }
 
   #take(id: RequestId): RunningCall | undefined {

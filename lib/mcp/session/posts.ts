@@ -155,6 +155,7 @@ export class Posts {
       reply.answer(this.answers.passOn(session, server, request, answer));
     server.transport.call(request, extra, {
       id: request.id,
+      method: request.method,
       relate: (json) => reply.relate(json),
       settle(answer) {
         session.use();

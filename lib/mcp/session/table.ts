@@ -9,6 +9,7 @@ import { listChangedJson, notificationJson } from '../protocol.js';
 import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds } from '../server.js';
+import type { Transport } from '../transport.js';
 import { headerBytesOf, type Visit } from '../visit.js';
 import { DeliveredLogs } from './call-streams.js';
 import { callerOf, Endings, isDropped } from './endings.js';
@@ -50,6 +51,11 @@ export class SessionTable implements SessionHost {
   /** Some call or task is running here, or its answer has yet to be saved. */
   get busy(): boolean {
     return [...this.#held.values()].some(({ busy, streams }) => busy || streams.writing);
+  }
+
+  get transports(): Transport[] {
+    const servers = [...this.#held.values()].flatMap((session) => session.servers.all);
+    return servers.map(({ transport }) => transport);
   }
 
   get(id: string): Session | undefined {

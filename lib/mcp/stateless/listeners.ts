@@ -1,7 +1,7 @@
 import { budgetOwnerOf } from '../../registry/caller.js';
 import { Crowd } from '../crowd.js';
 import type { McpSettings } from '../options.js';
-import { type RequestId, responseJson } from '../protocol.js';
+import { closingResult, type RequestId, responseJson } from '../protocol.js';
 import { Reply } from '../reply.js';
 import { headerBytesOf, type Visit } from '../visit.js';
 
@@ -40,8 +40,7 @@ export class Listener {
   }
 
   end(): void {
-    const _meta = { 'io.modelcontextprotocol/subscriptionId': this.id };
-    this.#closingResult = responseJson(this.id, { result: { resultType: 'complete', _meta } });
+    this.#closingResult = responseJson(this.id, closingResult(this.id));
     this.abort.abort();
     const { res } = this.visit;
     setTimeout(() => res.writableFinished || res.destroy(), LINGER_MS).unref();

@@ -32,8 +32,6 @@ import { Listener, Listeners } from './listeners.js';
 import { challengeOf, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
 
 const LISTEN = 'subscriptions/listen';
-/** The SDK's events extension answers this with a stream that has no end. */
-const EVENT_STREAM = 'events/stream';
 /** A stream keeps its whole request for as long as it is open. */
 const MAX_LISTEN_CHARACTERS = 32 * 1024;
 const CLASSIFICATION = { era: 'modern', revision: STATELESS_VERSION } as const;
@@ -63,8 +61,8 @@ interface Call {
   ticket: Ticket | undefined;
   /** Its signal is that of the web Request which the SDK and the handler see. */
   abort: AbortController;
-  /** It has reached its handler. Any other call costs nothing. */
-  delivered: boolean;
+  /** Set once it has reached its handler. Any other call costs nothing. */
+  transport?: Transport;
 }
 
 /** Serves protocol version 2026-07-28, in which each request stands alone. */
@@ -84,6 +82,10 @@ export class StatelessEra {
 
   get busy(): boolean {
     return this.#running.size > 0;
+  }
+
+  get transports(): Transport[] {
+    return [...this.#running.keys()].flatMap(({ transport }) => transport ?? []);
   }
 
   /** Resolves once the request is answered or cancelled, or has become a listen stream. */
@@ -110,7 +112,7 @@ export class StatelessEra {
       return SHUTTING_DOWN;
     }
     const abort = new AbortController();
-    return await this.#run({ visit, message, charge, ticket, abort, delivered: false });
+    return await this.#run({ visit, message, charge, ticket, abort });
   }
 
   /** In this era, to drop the connection is to cancel the call. */
@@ -121,14 +123,6 @@ export class StatelessEra {
       if (!matches(visit)) continue;
       visit.res.destroy();
       void build.close('forgotten');
-    }
-  }
-
-  /** Ends the streams that would never end by themselves. Their clients open them elsewhere. */
-  letGoOfReaders(): void {
-    this.listeners.end();
-    for (const { visit, message } of this.#running.keys()) {
-      if (isRequest(message) && message.method === EVENT_STREAM) visit.res.destroy();
     }
   }
 
@@ -153,6 +147,11 @@ export class StatelessEra {
         release(server, server === pooled);
         return earlyAnswer instanceof Refusal ? earlyAnswer : await this.#relay(earlyAnswer, call);
       }
+      if (build.closed) {
+        // It was closed during the checks, and the SDK has connected it all the same.
+        await server.transport.close();
+        return SHUTTING_DOWN;
+      }
       release(server, await this.#deliver(server, call));
       return undefined;
     } catch (error) {
@@ -160,7 +159,7 @@ export class StatelessEra {
       void build.close('failed');
       return SERVER_FAILED;
     } finally {
-      if (!call.delivered) charge.refund();
+      if (!call.transport) charge.refund();
       this.#running.delete(call);
     }
   }
@@ -198,8 +197,8 @@ export class StatelessEra {
     }
     if (res.destroyed) return true;
 
-    call.delivered = true;
-    const { id } = message;
+    call.transport = transport;
+    const { id, method } = message;
     const reply = new Reply(res);
     const cancel = () => {
       abort.abort();
@@ -208,7 +207,7 @@ export class StatelessEra {
     res.on('close', cancel);
     reply.wait();
     const answer = await new Promise<Answer | undefined>((settle) => {
-      const running = { id, relate: (json: string) => reply.relate(json), settle };
+      const running = { id, method, relate: (json: string) => reply.relate(json), settle };
       // `events/stream` echoes the request's id, so a new server gets the client's own. A pooled
       // server gets a fresh id, so that a late message of one call cannot reach the next.
       transport.call(message, extraFor(call), running, ticket ? undefined : id);
