@@ -63,17 +63,17 @@ test.each(['x', '\\'])(
   },
 );
 
-test('gives up on a sender that stalls while it holds room', async () => {
+test.each([100_000, MIB / 2])('gives up on a sender that stalls after %d bytes', async (bytes) => {
   const timers = jest.spyOn(globalThis, 'setTimeout');
   let arrived = 0;
   const url = await echo(MIB, (req) =>
     req.on('data', ({ length }) => {
-      if ((arrived += length) < MIB / 2) return;
+      if ((arrived += length) < bytes) return;
       timers.mock.calls.find(([, ms]) => ms === 15_000)[0]();
     }),
   );
   const slow = request(url, { method: 'POST' }).on('error', () => {});
-  slow.write(' '.repeat(MIB / 2));
+  slow.write(' '.repeat(bytes));
   const [response] = await once(slow, 'response');
   expect(String(await response.toArray())).toContain('arrives too slowly');
   timers.mockRestore();

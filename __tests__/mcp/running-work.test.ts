@@ -1,5 +1,8 @@
 import { expect, test } from '@jest/globals';
-import { login, setUp } from './support/router.js';
+import express from 'express';
+import { z } from 'zod';
+import { bearer, login, setUp, verifyToken } from './support/router.js';
+import { buildServer } from './support/servers.js';
 import { notification, open, refusalOf, rpc, stateless, toolCall } from './support/wire.js';
 
 const FULL = [503, 'request_limit_reached'];
@@ -59,8 +62,11 @@ test("the bodies of one principal's running calls are bounded, until they are an
   await finishAll(running);
 });
 
-test('a dense body counts for what it takes on the heap, and not for its bytes', async () => {
-  const { url, fill } = await setUpFilling();
+test.each([
+  ['the router', undefined],
+  ['the app', (app, router) => app.use('/mcp', express.json({ limit: '1mb' }), router)],
+])('a dense body that %s parses counts for its heap, and not for its bytes', async (_, mount) => {
+  const { url, fill } = await setUpFilling({ mount });
   const session = await open(url, login('ann'));
   const input = { rows: Array.from({ length: 100_000 }, () => ({})) };
   const running = await fill(() =>
@@ -101,14 +107,14 @@ test('both eras and all callers share one bound, and the heavy leave room for th
   const { url, fill } = await setUpFilling();
   const hold = toolCall('hold', 'x'.repeat(5e5));
   const held = [];
-  for (const index of [0, 1, 2, 3, 4, 5, 6]) {
+  for (let index = 0; index < 11; index += 1) {
     const headers = login(`user-${index}`);
     const session = await open(url, headers);
     held.push(
       await fill(() => (index % 2 ? stateless(url, hold, { headers }) : session.send(hold))),
     );
   }
-  expect(held.map(({ length }) => length)).toEqual([23, 11, 5, 3, 1, 1, 0]);
+  expect(held.map(({ length }) => length)).toEqual([23, 9, 1, 1, 1, 1, 1, 1, 1, 1, 0]);
   expect((await stateless(url, toolCall('echo'), { headers: login('light') })).status).toBe(200);
   await finishAll(held.flat());
 });
@@ -120,7 +126,7 @@ test('any number of addresses leave room for a principal', async () => {
   const running = await fill((index) =>
     stateless(url, toolCall('hold', text), { headers: { 'X-Forwarded-For': `192.0.2.${index}` } }),
   );
-  expect(running).toHaveLength(18);
+  expect(running).toHaveLength(16);
   expect(await (await open(url, login('ann'))).call('echo', text)).toBe(text);
   await finishAll(running);
 });
@@ -143,4 +149,51 @@ test('a higher maxSessions lets more run', async () => {
   const running = await fill(() => stateless(url, hold, { headers: login('ann') }));
   expect(running).toHaveLength(6);
   await finishAll(running);
+});
+
+test('heavy calls cannot take the last of the room from light ones', async () => {
+  const { url, fill } = await setUpFilling();
+  const running = [];
+  // Each call has a caller of its own, and each size takes what the one before has left.
+  for (const length of [4e6, 1e6, 2e5, 7e4]) {
+    const hold = toolCall('hold', 'x'.repeat(length));
+    const headersOf = (index) => login(`user-${length}-${index}`);
+    running.push(...(await fill((index) => stateless(url, hold, { headers: headersOf(index) }))));
+  }
+  const light = await fill(() => stateless(url, toolCall('hold'), { headers: login('light') }));
+  expect(light.length).toBeGreaterThan(40);
+  await finishAll([...running, ...light]);
+});
+
+test('paired users behind one address have a budget each, which their bearer shares', async () => {
+  const { url, fill } = await setUpFilling({ verifyToken, pairing: true });
+  const [ann, bob] = [await open(url), await open(url)];
+  await ann.pair('ann');
+  await bob.pair('bob');
+  const text = 'x'.repeat(4e6);
+  const running = await fill(() => ann.send(toolCall('hold', text)));
+  expect((await bob.send(toolCall('whoami', text))).status).toBe(200);
+  const direct = await open(url, bearer('ann'));
+  expect(await refusalOf(direct.send(toolCall('whoami', text)))).toEqual(FULL);
+  await finishAll(running);
+});
+
+test("requests to cancel a task are bounded, apart from their caller's other calls", async () => {
+  const server = () => {
+    const mcp = buildServer('v2', events);
+    const params = z.looseObject({});
+    mcp.server.setRequestHandler('tasks/cancel', { params }, async ({ taskId }) => {
+      if (taskId === 'slow') await new Promise((finish) => events.emit('held', { finish }));
+      return {};
+    });
+    return mcp;
+  };
+  const { url, events, fill } = await setUpFilling({ server });
+  const session = await open(url);
+  const padding = 'x'.repeat(6e4);
+  const cancel = (taskId) => session.send(rpc('tasks/cancel', { taskId, padding }));
+  const calls = await fill(() => session.send(toolCall('hold', padding)));
+  expect((await cancel('quick')).status).toBe(200);
+  const cancels = await fill(() => cancel('slow'));
+  await finishAll([...calls, ...cancels]);
 });

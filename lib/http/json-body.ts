@@ -16,7 +16,10 @@ const PART_OF_STRING = /[^"\\]*(?:\\.[^"\\]*){0,1000}/sy;
 const START_BYTES = 16 * 1024;
 /** The most that one parsed body may weigh, unless its limit in bytes calls for more. */
 const MAX_WEIGHT = 40 * MIB;
-const MAX_WEIGHT_OF_CHARACTER = 64;
+/** What V8 needs for each part of a parsed value. A key such as "30" brings an array as long. */
+const WEIGHT = { character: 2, member: 16, key: 40, container: 64, firstIndex: 320 };
+/** Even the densest JSON of this length may be parsed for a moment, and weighed afterwards. */
+const SAFE_TO_PARSE = 512 * 1024;
 
 const heapShare = getHeapStatistics().heap_size_limit / 8;
 /** At the least, one owner's heaviest body leaves room for another's file of 10 MB. */
@@ -47,7 +50,7 @@ export interface JsonBody {
   value: unknown;
   /** Earlier middleware read the body, so the app's own limit applied. */
   parsedByApp: boolean;
-  /** About what the value takes on the heap. 0 if the app parsed it, or it was not weighed. */
+  /** About what the value takes on the heap. */
   weight: number;
 }
 
@@ -60,11 +63,8 @@ export type JsonBodyReader = (
   owner: string,
 ) => Promise<JsonBody | Unread>;
 
-/**
- * Reads a JSON body of any content type, charset and encoding, parsed already or not. One that is
- * too short to need room is weighed only with `weighsAll`.
- */
-export function jsonBodyReader(maxBytes: number, { weighsAll = false } = {}): JsonBodyReader {
+/** Reads a JSON body of any content type, charset and encoding, parsed already or not. */
+export function jsonBodyReader(maxBytes: number): JsonBodyReader {
   const maxWeight = Math.max(MAX_WEIGHT, 2.5 * maxBytes);
 
   return async (req, res, owner) => {
@@ -72,8 +72,9 @@ export function jsonBodyReader(maxBytes: number, { weighsAll = false } = {}): Js
     const parsedByApp = req.readableEnded;
     const body: unknown = parsedByApp ? req.body : await receive(req, maxBytes, room);
     if (body instanceof Refusal) return body as Unread;
-    if (typeof body === 'object' && !Buffer.isBuffer(body))
-      return { value: body, parsedByApp, weight: 0 };
+    if (typeof body === 'object' && !Buffer.isBuffer(body)) {
+      return { value: body, parsedByApp, weight: weighValue(body, maxWeight) };
+    }
 
     const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
     const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
@@ -81,21 +82,19 @@ export function jsonBodyReader(maxBytes: number, { weighsAll = false } = {}): Js
     if (text instanceof Refusal) return text as Unread;
     if (typeof text !== 'string' || text === '') return malformed('is empty');
 
-    // Even the densest JSON of an ordinary event's length is light.
-    const surelyLight = text.length * MAX_WEIGHT_OF_CHARACTER <= LIGHT;
-    const weight = surelyLight && !weighsAll ? 0 : weigh(text, maxWeight);
-    if (weight > maxWeight || !room.growTo(weight)) {
+    const take = (weight: number): number | Unread => {
+      if (weight <= maxWeight && room.growTo(weight)) return weight;
       starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
       return weight > maxWeight ? TOO_HEAVY : NO_ROOM;
-    }
-    try {
-      const value: unknown = JSON.parse(text);
-      if (!parsedByApp) req.body = value;
-      return { value, parsedByApp, weight };
-    } catch {
-      // The parser's own message quotes the body.
-      return malformed('is not valid JSON');
-    }
+    };
+    // To weigh text costs a third as much as to parse it, and to weigh a value far less.
+    const ahead = text.length > SAFE_TO_PARSE ? take(weighText(text, maxWeight)) : undefined;
+    const value = ahead instanceof Refusal ? ahead : parse(text);
+    if (value instanceof Refusal) return value as Unread;
+    const weight = ahead ?? take(weighValue(value, maxWeight));
+    if (weight instanceof Refusal) return weight;
+    if (!parsedByApp) req.body = value;
+    return { value, parsedByApp, weight };
   };
 }
 
@@ -154,7 +153,8 @@ class Room {
 function receive(req: Request, maxBytes: number, room?: Room): Promise<Buffer | Unread> {
   return new Promise((resolve) => {
     const received = new Received(maxBytes);
-    let progress = 0;
+    // It holds room from half of `LIGHT` on, so the first deadline is set there.
+    let progress = -LIGHT / 2;
     let stall: NodeJS.Timeout | undefined;
     let refusal: Unread | undefined;
 
@@ -214,11 +214,46 @@ function decode(bytes: Buffer, { headers }: Request): string | Unread {
   }
 }
 
+function parse(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    // The parser's own message quotes the body.
+    return malformed('is not valid JSON');
+  }
+}
+
 /**
- * About how many bytes of heap V8 needs for this JSON once it is parsed, which for `[{},{},…]` is
- * twenty times its length. It stops counting past `limit`.
+ * About how many bytes of heap a parsed value takes, which for `[{},{},…]` is over twenty times the
+ * length of its text. It stops counting past `limit`.
  */
-function weigh(json: string, limit: number): number {
+function weighValue(root: unknown, limit: number): number {
+  const containers: object[] = [];
+  let weight = 0;
+  const add = (value: unknown) => {
+    weight += WEIGHT.member;
+    if (typeof value === 'string') weight += WEIGHT.character * value.length;
+    else if (typeof value === 'object' && value !== null) containers.push(value);
+  };
+  add(root);
+  for (let next; weight <= limit && (next = containers.pop()); weight += WEIGHT.container) {
+    if (Array.isArray(next)) {
+      next.forEach(add);
+      continue;
+    }
+    let indexed = false;
+    for (const key in next) {
+      const isFirstIndex: boolean = !indexed && isDigit(key[0]!);
+      weight += WEIGHT.character * key.length + (isFirstIndex ? WEIGHT.firstIndex : WEIGHT.key);
+      indexed ||= isFirstIndex;
+      add((next as Record<string, unknown>)[key]);
+    }
+  }
+  return weight;
+}
+
+/** The same for text that is yet to be parsed. */
+function weighText(json: string, limit: number): number {
   let weight = 0;
   let opening = 0;
   let indexed = false;
@@ -227,20 +262,22 @@ function weigh(json: string, limit: number): number {
     if (character === '"') {
       opening = at;
       at = endOfString(json, at);
-      weight += 2 * (at - opening);
-    } else if (character === ',') weight += 16;
+      weight += WEIGHT.character * (at - opening);
+    } else if (character === ',') weight += WEIGHT.member;
     else if (character === '{' || character === '[') {
-      weight += 64;
+      weight += WEIGHT.container;
       indexed = false;
     } else if (character === ':') {
-      // An object with a key such as "30" gets an array that is as long.
-      const first = json[opening + 1]!;
-      const isIndex = (first >= '0' && first <= '9') || first === '\\';
-      weight += isIndex && !indexed ? 320 : 40;
+      const isIndex = isDigit(json[opening + 1]!) || json[opening + 1] === '\\';
+      weight += isIndex && !indexed ? WEIGHT.firstIndex : WEIGHT.key;
       indexed ||= isIndex;
     } else if (character === '}') indexed = false;
   }
   return weight;
+}
+
+function isDigit(character: string): boolean {
+  return character >= '0' && character <= '9';
 }
 
 function endOfString(json: string, opening: number): number {

@@ -11,7 +11,6 @@ import { allowBrowser, answerPreflight } from './cors.js';
 import { RouterName, type RouterNews } from './instances.js';
 import type { McpSettings } from './options.js';
 import {
-  Envelope,
   invalidMessage,
   isRequest,
   type Message,
@@ -19,7 +18,6 @@ import {
   type Post,
   type RpcRequest,
   SESSION_METHODS,
-  STATELESS_VERSION,
 } from './protocol.js';
 import {
   methodNotAllowed,
@@ -35,7 +33,7 @@ import { Builds } from './server.js';
 import { SessionEra } from './session/session-era.js';
 import { SessionTable } from './session/table.js';
 import { StatelessEra } from './stateless/stateless-era.js';
-import { identify, reportRefusal, sessionHeader, versionHeader, type Visit } from './visit.js';
+import { identify, isStateless, reportRefusal, type Visit } from './visit.js';
 
 const SWEEP_MS = 1000;
 const DRAIN_POLL_MS = 20;
@@ -59,7 +57,7 @@ export class Endpoint implements Part {
   constructor(private readonly settings: McpSettings) {
     const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
-    this.#readBody = jsonBodyReader(maxBodyBytes, { weighsAll: true });
+    this.#readBody = jsonBodyReader(maxBodyBytes);
     this.#running = new RunningWork(settings);
     this.#name = new RouterName(core, name, (news) => {
       this.#hear(news).catch((error: unknown) => {
@@ -90,17 +88,12 @@ export class Endpoint implements Part {
     const visit: Visit = { req, res, mount, tag, ...who };
     if (grant instanceof Refusal) return this.#refuse(visit, grant);
 
-    const body =
-      req.method === 'POST'
-        ? await this.#readBody(req, res, budgetOwnerOf(visit.caller))
-        : undefined;
+    const owner = budgetOwnerOf(this.#sessions.pairing?.callerBehind(visit) ?? visit.caller);
+    const body = req.method === 'POST' ? await this.#readBody(req, res, owner) : undefined;
     if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
     const post = body && parsePost(body.value);
     if (post instanceof Refusal) return this.#refuse(visit, post);
-    const calls = post?.messages.filter((message) => takesRoom(req, message)) ?? [];
-    const era = calls.some((call) => isStateless(req, call)) ? 'stateless' : 'session';
-    const giveBack =
-      calls.length > 0 ? this.#running.take(visit, body!, era, calls.length) : undefined;
+    const giveBack = post && this.#running.take(visit, owner, post.messages, body.weight);
     if (giveBack instanceof Refusal) return this.#refuse(visit, giveBack, post);
     try {
       const refusal = await this.#serve(visit, post);
@@ -241,21 +234,6 @@ function checkHead(settings: McpSettings, req: Request, res: Response): Refusal 
     default:
       return methodNotAllowed(SESSION_METHODS);
   }
-}
-
-/** Whether a request claims the stateless era. The SDK judges whether the claim is well made. */
-function isStateless(req: Request, message?: Message): boolean {
-  const claimed = message && 'method' in message ? message.params?._meta : undefined;
-  if (claimed?.[Envelope.version] !== undefined) return true;
-  return sessionHeader(req) === undefined && (versionHeader(req) ?? '') >= STATELESS_VERSION;
-}
-
-/**
- * Every stateless message needs a server. In a session, a cancel or an answer always gets through,
- * since running work may be waiting for it.
- */
-function takesRoom(req: Request, message: Message): boolean {
-  return isStateless(req, message) || (isRequest(message) && message.method !== 'tasks/cancel');
 }
 
 function isInitialize(message: Message): message is RpcRequest {

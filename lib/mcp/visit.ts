@@ -7,7 +7,7 @@ import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { scopesOf, verifiedTokenOf } from './oauth/claims.js';
 import type { McpSettings } from './options.js';
 import { type Access, DIRECT, PROVISIONAL } from './pairing/access.js';
-import { isObject } from './protocol.js';
+import { Envelope, isObject, type Message, STATELESS_VERSION } from './protocol.js';
 
 /** What both SDKs hand to handlers, and what their `requireBearerAuth` puts at `req.auth`. */
 export interface AuthInfo {
@@ -98,6 +98,13 @@ export function reportRefusal({ core }: McpSettings, visit: Visit, code: Decisio
 /** What a request that stays open keeps in memory for its head. */
 export function headerBytesOf({ rawHeaders, originalUrl }: Request): number {
   return rawHeaders.reduce((bytes, text) => bytes + text.length, originalUrl.length);
+}
+
+/** Whether a request claims the stateless era. The SDK judges whether the claim is well made. */
+export function isStateless(req: Request, message?: Message): boolean {
+  const claimed = message && 'method' in message ? message.params?._meta : undefined;
+  if (claimed?.[Envelope.version] !== undefined) return true;
+  return sessionHeader(req) === undefined && (versionHeader(req) ?? '') >= STATELESS_VERSION;
 }
 
 export function versionHeader({ headers }: IncomingMessage): string | undefined {

@@ -23,7 +23,7 @@ import type { Edit, SessionFields } from '../session/record.js';
 import { LEVELS, subscriptionField, subscriptionsOf } from '../session/session-server.js';
 import type { Session } from '../session/session.js';
 import type { SessionTable } from '../session/table.js';
-import { authInfoOf, reportRefusal, type Visit } from '../visit.js';
+import { authInfoOf, reportRefusal, sessionHeader, type Visit } from '../visit.js';
 import { type PairingFields, PROVISIONAL } from './access.js';
 
 const CONNECT = 'connect_session';
@@ -44,6 +44,12 @@ export class Pairing {
     private readonly settings: McpSettings,
     private readonly table: SessionTable,
   ) {}
+
+  /** Whom a request with no bearer will act for, so that it counts towards their limits from the start. */
+  callerBehind({ req, access }: Visit): Caller | undefined {
+    const id = access === PROVISIONAL ? sessionHeader(req) : undefined;
+    return id === undefined ? undefined : this.table.get(id)?.access.caller;
+  }
 
   /** What a new session's record says of pairing. */
   begin(visit: Visit): PairingFields | undefined {
