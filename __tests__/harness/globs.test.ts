@@ -49,6 +49,9 @@ test.each([
   ['deep folders', { path: '**/src/**/test/**/*.ts' }, paths('src/test/'.repeat(450))],
   ["a tool's name", { tool: '*_*_*_*_*_*x' }, { tool_name: '_'.repeat(500) }],
   ['combining marks', { path: 'a' }, shell(`cd ${marks(120_000)} && apply_patch`)],
+  ['substitutions in delimiters', { command: 'ls' }, shell('$(<<A'.repeat(600))],
+  ['open braces', { command: 'ls' }, shell('$[${x:-a['.repeat(25_000))],
+  ['substitutions on continued lines', { command: 'ls' }, shell('$\\\n(<\\\n<A'.repeat(2000))],
   [
     'a long wrapper',
     { command: 'bash check.sh' },

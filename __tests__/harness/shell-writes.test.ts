@@ -274,8 +274,21 @@ test('a redirect in a command matcher fails at start-up, and names the fix', () 
   expect(() => harnessGuard({ gates })).toThrow("use { kind: 'write' }");
 });
 
+test.each([
+  'name=$(basename "$(dirname "${file%/}")") # git push\n',
+  'std::cout << "git push" << std::endl;\n',
+  'const label = `${done ? "git push" : \'\'}`;\n',
+])('a long here-document of %j is a write to its file alone', async (line) => {
+  expect(await writesOf(`cat > .env <<'END'\n${line.repeat(1000)}END`)).toEqual(['.env']);
+});
+
+test('a long script with a substitution on each line is parsed', async () => {
+  const step = `git commit -m "$(cat <<'END'\nIt's done :)\nEND\n)"; n=$((n + $(wc -l < a)))\n`;
+  expect(await writesOf(`${step.repeat(500)}echo > .env`)).toEqual(['.env']);
+});
+
 test('a here-document with too many substitutions to parse is still a write', async () => {
-  const script = 'name=$(basename "$file") # Without its folder.\n'.repeat(500);
+  const script = 'name=$(case $file in a) echo b;; esac)\n'.repeat(500);
   expect(await writesOf(`cat > a.sh <<'END'\n${script}END`)).toEqual([]);
   expect(await writesOf(`wc <<'END'\n${script}END`)).toBeUndefined();
 });

@@ -1,7 +1,9 @@
 import type { AndOr, Command, Pipeline, Redirection, Statement, SyntaxNode } from 'unbash';
 import { forEachChild, parse } from 'unbash';
 import { Refusal } from '../../refusal.js';
+import { costToParse } from './parser-cost.js';
 import { PastLimit, Places } from './places.js';
+import { bashOf } from './powershell.js';
 import { outputsOf, printedBy, textIn } from './redirects.js';
 import {
   endsInExit,
@@ -22,20 +24,10 @@ const TOO_MANY_COMMANDS = new Refusal(
 );
 /** Wrappers and substitutions inside one another, each of which reads its text again. */
 const MAX_DEPTH = 8;
-/** The parser may scan the rest of the text again at each of these. */
-const RESCANS = /[$<>]\(|<</g;
-/** Characters scanned for one line, at worst: 40,000 with 100 substitutions among them. */
-const MAX_SCANNED = 4 * 2 ** 20;
-/** Characters of standard input for one line, where many commands may be given the same text. */
-const MAX_GIVEN = 2 ** 20;
+/** The characters that may be parsed for a line, or given to its commands as their input. */
+const ALLOWANCE = 128 * 1024;
+const ALLOWANCE_PER_CHARACTER = 8;
 const MAY_SUBSTITUTE = /[`(]|\$\{/;
-/**
- * PowerShell that Bash reads the same way, once its backslashes are doubled: words, lists, pipes,
- * redirects, and quoted text with no expansion. PowerShell takes curly quotes for quotes too.
- */
-const PLAIN_POWERSHELL =
-  /^(?:[\w \n./\\:=;|>-]|&&|(?<=>)(?:&1| ?\$null)|"[^"$`“”„]*"|'[^'\\‘-‛]*')*$/;
-const POWERSHELL_VARIABLE = /^(?:\$env:\w+ ?= ?(?:\w+|"\w*"|'\w*');\s*)+/;
 
 export interface ShellCommand {
   program: string;
@@ -70,11 +62,11 @@ export interface Shell {
 /** Every command of a shell line, in the order in which they begin. */
 export function commandsOf(line: string, shell: Shell): ShellCommand[] | Refusal {
   const text = (line.includes('\r') ? line.replaceAll('\r\n', '\n') : line).trim();
-  const reader = new LineReader(shell);
+  const reader = new LineReader(shell, ALLOWANCE + ALLOWANCE_PER_CHARACTER * text.length);
   try {
-    if (shell.grammar === 'bash') reader.readScript(text, true, 0);
-    else reader.readPowerShell(text.replace(POWERSHELL_VARIABLE, ''));
-    if (!reader.complete) reader.addUnparsed(text);
+    const script = shell.grammar === 'bash' ? text : bashOf(text);
+    if (script !== undefined) reader.readScript(script, true, 0);
+    if (script === undefined || !reader.complete) reader.addUnparsed(text);
   } catch (error) {
     if (error instanceof PastLimit) return error.refusal;
     // The parser bounds its own nesting, but not the depth of a long arithmetic chain.
@@ -100,35 +92,34 @@ class LineReader {
   readonly #places: Places;
   #failures: Failures;
   #source: ShellCommand | undefined;
-  #scanned = 0;
-  #given = 0;
 
-  constructor(private readonly shell: Shell) {
+  constructor(
+    private readonly shell: Shell,
+    private allowance: number,
+  ) {
     this.#places = new Places(shell.folder, shell.project);
     this.#failures = shell.ignoresErrexit ? { ...LENIENT, inCondition: true } : LENIENT;
   }
 
   readScript(text: string, proven: boolean, depth: number): void {
-    this.#scanned += text.length * (1 + (text.match(RESCANS)?.length ?? 0));
-    if (this.#scanned > MAX_SCANNED) this.complete = false;
-    else this.#visit(parse(text), proven, depth);
-  }
-
-  readPowerShell(text: string): void {
-    if (PLAIN_POWERSHELL.test(text)) this.readScript(text.replaceAll('\\', '\\\\'), true, 0);
-    else this.complete = false;
+    if (this.#affords(costToParse(text, this.allowance))) this.#visit(parse(text), proven, depth);
   }
 
   addUnparsed(text: string): void {
     const words = looseWords(text);
     const { folder } = this.shell;
     // So long a line is most often a here-document on its way into a file.
-    const writes = writesAmong(words) || (this.#scanned > MAX_SCANNED && text.includes('>'));
+    const writes = writesAmong(words) || (this.allowance < 0 && text.includes('>'));
     const changes = writes ? [{ how: 'within', path: folder ?? '.' } as const] : [];
     const programs = words.map(programOf);
     const form = 'unparsed';
     this.commands.push({ program: '', programs, words, form, proven: false, folder, changes });
     this.complete = false;
+  }
+
+  #affords(characters: number): boolean {
+    if ((this.allowance -= characters) < 0) this.complete = false;
+    return this.allowance >= 0;
   }
 
   #visit(node: SyntaxNode, proven: boolean, depth: number): void {
@@ -239,9 +230,7 @@ class LineReader {
   }
 
   #add(words: string[], input: string | undefined, proven: boolean, depth: number): void {
-    this.#given += input?.length ?? 0;
-    const stdin = this.#given <= MAX_GIVEN ? input : undefined;
-    if (stdin !== input) this.complete = false;
+    const stdin = this.#affords(input?.length ?? 0) ? input : undefined;
     const program = programOf(words[0] ?? '');
     if (forgesStatus(program, words)) this.statusForged = true;
     const command = this.#push(program, words, proven);
