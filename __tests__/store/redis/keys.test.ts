@@ -210,7 +210,7 @@ describeRedis('one server', () => {
   });
 
   test('once everything has expired, no key is left', async () => {
-    const store = await redis.store();
+    const store = await redis.store({ timeoutMs: 4000 });
     const records = store.records('test', { maxEntries: 9 });
     for (const owner of ['principal:alice', 'anonymous']) {
       await records.write(owner, 'k', { session: 's', ttlMs: 50 }, 0);

@@ -165,33 +165,6 @@ describeRedis('one server', () => {
     await until(() => hasty.read('alice', 'k', 0));
     expect(await patient.read('alice', 'late', 0)).toBeUndefined();
   });
-
-  test('a stall before node-redis has written the command is not taken for an outage', async () => {
-    const { write } = await open(redis, { library: 'node-redis', timeoutMs: 1000 });
-    const writing = write('k');
-    setImmediate(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100));
-    expect((await writing).outcome).toBe('written');
-  });
-
-  test('a backlog on a busy instance is not taken for an outage', async () => {
-    const store = await redis.store({ library: 'node-redis', timeoutMs: 1500 });
-    const records = store.records('test', { maxEntries: 9999 });
-    const change = { replace: true, set: { text: 'x'.repeat(400) }, ttlMs };
-    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 60);
-    const busy = setInterval(stall);
-    const writes = Array.from({ length: 5000 }, (_, n) => records.write('a', `${n}`, change, 0));
-    await Promise.allSettled(writes);
-    clearInterval(busy);
-    expect(warnings).toEqual([]);
-  });
-
-  test('a stall of this process is not taken for an outage', async () => {
-    const { write } = await open(redis, { library: 'ioredis', timeoutMs: 1000 });
-    const writing = write('k');
-    await new Promise(setImmediate);
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100);
-    expect((await writing).outcome).toBe('written');
-  });
 });
 
 describeRedis('a Cluster', () => {

@@ -59,7 +59,7 @@ export class Bus {
     const text = JSON.stringify(message);
     const bytes = Buffer.byteLength(text);
     if (bytes > SMALL_BYTES && this.#unsentBytes > MAX_UNSENT_BYTES) {
-      throw this.#link.full('too many large messages are waiting to be sent');
+      throw this.#link.servers.full('too many large messages are waiting to be sent');
     }
     const newest = this.#parcels.get(channel);
     const fits = newest?.open && newest.bytes + bytes <= PIECE_BYTES;

@@ -1,7 +1,8 @@
+import { inSlices } from '../../in-slices.js';
 import type { Charge, CounterName, Counters, Tally, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { nameOf, ownerPrefix, wholeTtl } from './encoding.js';
-import { inGroups, type Link } from './link.js';
+import type { Link } from './link.js';
 import type { Shard } from './shards.js';
 
 /** A counter's typical cost in Redis, its key and its part of the indexes included. */
@@ -41,7 +42,7 @@ export class RedisCounters implements Counters {
     // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
     if (typeof reply !== 'object') {
       const where = link.shards.length === 1 ? 'it' : 'one shard';
-      throw link.full(
+      throw link.servers.full(
         `${where} holds as many counters as maxCounters allows, ${this.#maxPerShard}`,
       );
     }
@@ -110,7 +111,7 @@ export class RedisCounters implements Counters {
         [cursor, start],
       );
       const names = page.map(String).filter((name) => matches?.(parseName(name)) ?? true);
-      await inGroups(names, (name) =>
+      await inSlices(names, (name) =>
         link.run(shard, 'dropCounter', [name, ...indexes], [indexes.length]),
       );
       cursor = String(next);

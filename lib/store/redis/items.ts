@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { inSlices } from '../../in-slices.js';
 import { nameOf, ownerIn, ownerPrefix, parseOrigin, quoted } from './encoding.js';
 import { Ledger, SETTLE_MS } from './ledger.js';
-import { inGroups, type Link } from './link.js';
+import type { Link } from './link.js';
 import type { Shard } from './shards.js';
 
 /** What the name of each log starts with. Those of a share's records start with `<its name>:record`. */
@@ -101,7 +102,7 @@ export class Items {
     tenant: string | undefined,
   ): Promise<void> {
     const removeAll = (items: Item[]) =>
-      inGroups(items, ({ prefix, id }) => this.remove(prefix, id, { session, tenant }));
+      inSlices(items, ({ prefix, id }) => this.remove(prefix, id, { session, tenant }));
     if (session !== undefined) return removeAll(await this.#membersOf(owner, session));
     // The ledgers would be quicker to ask, but lack the last writes of an instance that was killed.
     const shard = this.link.shardOf(owner);
@@ -132,7 +133,7 @@ export class Items {
     const shards = new Map(link.shards.map((shard) => [tagOf(shard.root), shard]));
     for (const sample of await link.servers.oneShardPerServer()) {
       for await (const keys of this.#scan(sample, '{*}:*')) {
-        await inGroups(keys, async (key) => {
+        await inSlices(keys, async (key) => {
           const [shard, name] = [shards.get(tagOf(key)), nameIn(key)];
           const [item] = itemsAmong([name]);
           if (item) await this.remove(item.prefix, item.id);

@@ -1,8 +1,9 @@
+import { inSlices } from '../../in-slices.js';
 import type { ShareLimits, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
 import { scaleOf } from '../sizes.js';
 import { quoted } from './encoding.js';
-import { inGroups, type Link } from './link.js';
+import type { Link } from './link.js';
 import { SerialJob } from './serial-job.js';
 
 /** How long a change waits, so that many reach the ledger together. */
@@ -151,7 +152,7 @@ export class Ledger {
   }
 
   async #removeVictims(): Promise<void> {
-    await inGroups(this.#victims.splice(0), async (line) => {
+    await inSlices(this.#victims.splice(0), async (line) => {
       const { id, version } = parseLine(line);
       await this.remover.evict(id, version).catch(() => this.#victims.push(line));
     });

@@ -4,24 +4,20 @@ import type { Argument, Driver } from './client.js';
 import { asArgument, newVersion } from './encoding.js';
 import { PIECE_BYTES, SMALL_BYTES, TOO_LARGE } from './lua/bulk.js';
 import { BATCH, type Script } from './lua/script.js';
-import { MAX_STRETCH, Servers } from './servers.js';
+import { Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
-import { Turnstile } from './turnstile.js';
 
 /** This keeps one command to a millisecond or two, unless a single operation takes longer. */
 const MAX_BATCH_OPERATIONS = 128;
-/**
- * node-redis writes about 64 kB in each turn of the event loop. A longer queue there would pass
- * its deadlines on a busy instance, and be taken for an outage.
- */
-const MAX_OPERATIONS_UNDER_WAY = 4 * MAX_BATCH_OPERATIONS;
-/** A clean-up leaves half of those places to requests. */
-const GROUP_SIZE = MAX_OPERATIONS_UNDER_WAY / 2;
+/** Against the limit on what is under way, a batch counts as at least one operation for so many. */
+const BYTES_PER_OPERATION = 2048;
 /** The longest that a batch waits for the answer to the one before it. */
 const MAX_HOLD_MS = 2;
 
 /** Operations in a row that differ only in their keys and values. Redis decodes it once. */
 type Series = [name: string, times: number, keys: number, values: number, readonly unknown[]];
+
+type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
 
 interface Batch {
   keys: string[];
@@ -30,16 +26,6 @@ interface Batch {
   bytes: number;
   hold?: NodeJS.Timeout;
   callers: { resolve: (result: never) => void; reject: (error: unknown) => void }[];
-}
-
-/** Works through a list a few commands at a time, so that none waits long behind the others. */
-export async function inGroups<Item>(
-  items: readonly Item[],
-  act: (item: Item) => Promise<unknown>,
-) {
-  for (let at = 0; at < items.length; at += GROUP_SIZE) {
-    await Promise.all(items.slice(at, at + GROUP_SIZE).map(act));
-  }
 }
 
 /**
@@ -51,8 +37,6 @@ export class Link {
   readonly servers: Servers;
   readonly #database: string;
   readonly #bulk: Bulk;
-  /** One for each shard, so that a Cluster's slow node holds up no other's callers. */
-  readonly #turnstiles: Map<Shard, Turnstile>;
   readonly #batches = new Map<Shard, Batch>();
   /** The latest batch of each shard, while Redis has yet to answer it. */
   readonly #underWay = new Map<Shard, Batch>();
@@ -66,8 +50,6 @@ export class Link {
     this.servers = new Servers(driver, this.shards, timeoutMs);
     this.#database = String(driver.database);
     this.#bulk = new Bulk(timeoutMs);
-    const room = Math.max(MAX_BATCH_OPERATIONS, MAX_OPERATIONS_UNDER_WAY / this.shards.length);
-    this.#turnstiles = new Map(this.shards.map((shard) => [shard, new Turnstile(room)]));
   }
 
   get closed(): boolean {
@@ -122,11 +104,6 @@ export class Link {
     return this.servers.run(shardAt(keys[0]!), job, keys, args);
   }
 
-  /** The error for what one of the store's own limits turns away, while Redis itself is well. */
-  full(reason: string): StoreUnavailableError {
-    return this.servers.warnOf('The Redis store is full', reason);
-  }
-
   #batchFor(shard: Shard): Batch {
     const open = this.#batches.get(shard);
     if (open) return open;
@@ -149,15 +126,9 @@ export class Link {
     this.#underWay.set(shard, batch);
     keys.push(`${shard.root}sent:${newVersion()}`);
     const args = [this.#database, JSON.stringify(series), ...values];
-    const latestStart = performance.now() + (MAX_STRETCH - 1) * this.timeoutMs;
+    const weight = Math.max(callers.length, Math.ceil(batch.bytes / BYTES_PER_OPERATION));
     try {
-      type Reply = [results: never[], failures: [at: number, reason: Buffer][]];
-      // With one owner for all, the batches go in order.
-      const turnstile = this.#turnstiles.get(shard)!;
-      const [results, failures] = await turnstile.pass('', callers.length, () => {
-        if (performance.now() > latestStart) throw this.full('too many operations are waiting');
-        return this.servers.run<Reply>(shard, BATCH, keys, args);
-      });
+      const [results, failures] = await this.servers.run<Reply>(shard, BATCH, keys, args, weight);
       for (const [at, reason] of failures)
         callers[at]!.reject(this.#errorOf(shard, String(reason)));
       // This does nothing to those that have been rejected.

@@ -63,7 +63,7 @@ export class SharedLogs {
     const flush = async (state: LogPage['state']) => {
       // An end is small, and readers would wait for ever without it, so it has room of its own.
       const queue = queueWithin(this.maxBytes * (state === 'open' ? 1 : 2));
-      if (!queue) throw this.link.full('too much is waiting to be written (maxLogBytes)');
+      if (!queue) throw this.link.servers.full('too much is waiting to be written (maxLogBytes)');
       if (queue.state === 'open') queue.state = state;
       await this.#flush(queue);
     };

@@ -6,6 +6,9 @@ import { LEDGER } from './ledger.js';
 import { LOGS } from './logs.js';
 import { RECORDS } from './records.js';
 
+/** For this long after it was first sent, a script that Redis has turned away is sent again. */
+export const RESEND_MS = 5000;
+
 export interface Script {
   source: string;
   sha: string;
@@ -64,12 +67,12 @@ local function shrink(command, key, ...)
 end
 
 -- A client that reconnects may send a command again. What must not happen twice calls this first.
--- The last key marks the command as run, until its deadline. A Redis that is full cannot mark it,
--- and then runs it unguarded.
+-- The last key marks the command as run, until the last deadline that it can be given. A Redis
+-- that is full cannot mark it, and then runs it unguarded.
 local isFirstRun
 local function onlyOnce()
   if isFirstRun == nil then
-    isFirstRun = redis.pcall('SET', KEYS[#KEYS], '', 'NX', 'PXAT', whole(ARGV[1] + 1))
+    isFirstRun = redis.pcall('SET', KEYS[#KEYS], '', 'NX', 'PXAT', whole(ARGV[1] + ${RESEND_MS + 1}))
   end
   if not isFirstRun then error('the connection broke before its answer arrived', 0) end
 end
