@@ -26,6 +26,8 @@ async function useEverything(store, another, wasSent) {
   const log = (key) => store.logs.at('alice', key, Date.now);
   await store.subscribe('news', () => {}).ready;
   await store.publish('news', 'hello');
+  store.upgrade.noteGuard({ id: 'guard', name: 'former', named: false });
+  await store.counters.charge(chargeOf('alice', 'aguard\t'), 0);
   for (const length of [20_000, 200_000]) {
     await records.write('alice', 'large', { set: { text: 'x'.repeat(length) }, ttlMs }, 0);
     await records.read('alice', 'large', 0);
@@ -134,8 +136,13 @@ describeRedis('one server', () => {
     test('a script touches only the keys that it declares, and gives each an expiry', async () => {
       const clientOptions = { keyPrefix: 'app:' };
       const store = await redis.store({ library, clientOptions, maxLogBytes: 8000 });
+      const former = `app:${redis.prefix}v1:{0}:`;
+      const id = '["alice","s","aformer"]';
       const scripts = await scriptsDuring(
-        () => {},
+        async () => {
+          await redis.server.command('SET', `${former}counter:${id}`, 2, 'PX', ttlMs);
+          await redis.server.command('ZADD', `${former}counters`, Date.now() + ttlMs, id);
+        },
         (sent) =>
           useEverything(
             store,

@@ -24,38 +24,13 @@ export class RedisCounters implements Counters {
     this.#maxPerShard = Math.max(Math.ceil(maxCounters * part), 2);
   }
 
-  async charge(charge: Charge, now: number): Promise<Tally> {
-    const { link } = this;
-    const { owner, session, key, cost, limit, windowMs, ceiling, quota } = charge;
-    const topIndex = INDEXES[quota ? 1 : 0];
-    const names = [ceiling ? INDEXES[0] : topIndex, counterName(owner, session, key)];
-    if (ceiling) names.push(topIndex, counterName(owner, undefined, ceiling.key));
-    if (session !== undefined) names.push(sessionCounters(owner, session));
-    const reply = await link.run<Buffer | 0>(link.shardOf(owner), 'charge', names, [
-      cost,
-      finite(limit),
-      wholeTtl(windowMs),
-      ceiling !== undefined && finite(ceiling.limit),
-      session !== undefined,
-      this.#maxPerShard,
-    ]);
-    // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
-    if (typeof reply !== 'object') {
-      const where = link.shards.length === 1 ? 'it' : 'one shard';
-      throw link.servers.full(
-        `${where} holds as many counters as maxCounters allows, ${this.#maxPerShard}`,
-      );
-    }
-    const figure = (at: number) => reply.readDoubleLE(8 * at);
-    return {
-      count: figure(0),
-      refusals: figure(1),
-      resetAt: now + figure(2),
-      ceilingCount: figure(3),
-      ceilingResetAt: now + figure(4),
-      overCeiling: figure(5) === 1,
-      windows: [figure(6), figure(7)],
-    };
+  charge(charge: Charge, now: number): Promise<Tally> {
+    return this.#charge('charge', [], charge, now);
+  }
+
+  /** Takes `cost` as a total that is kept elsewhere, under `source`, and charges what is new of it. */
+  chargeUpTo(source: string, charge: Charge, now: number): Promise<Tally> {
+    return this.#charge('chargeUpTo', [`charged:${source}`], charge, now);
   }
 
   async refund(charge: Charge, windows: Tally['windows'], amount: number): Promise<void> {
@@ -90,6 +65,40 @@ export class RedisCounters implements Counters {
     );
     const entries = counts.reduce<number>((sum, count) => sum + Number(count), 0);
     return { entries, bytes: entries * BYTES_PER_COUNTER };
+  }
+
+  async #charge(operation: string, names: string[], charge: Charge, now: number): Promise<Tally> {
+    const { link } = this;
+    const { owner, session, key, cost, limit, windowMs, ceiling, quota } = charge;
+    const topIndex = INDEXES[quota ? 1 : 0];
+    names.push(ceiling ? INDEXES[0] : topIndex, counterName(owner, session, key));
+    if (ceiling) names.push(topIndex, counterName(owner, undefined, ceiling.key));
+    if (session !== undefined) names.push(sessionCounters(owner, session));
+    const reply = await link.run<Buffer | 0>(link.shardOf(owner), operation, names, [
+      cost,
+      finite(limit),
+      wholeTtl(windowMs),
+      ceiling !== undefined && finite(ceiling.limit),
+      session !== undefined,
+      this.#maxPerShard,
+    ]);
+    // Evicting would hand some caller a fresh budget. Refused, this one is counted locally.
+    if (typeof reply !== 'object') {
+      const where = link.shards.length === 1 ? 'it' : 'one shard';
+      throw link.servers.full(
+        `${where} holds as many counters as maxCounters allows, ${this.#maxPerShard}`,
+      );
+    }
+    const figure = (at: number) => reply.readDoubleLE(8 * at);
+    return {
+      count: figure(0),
+      refusals: figure(1),
+      resetAt: now + figure(2),
+      ceilingCount: figure(3),
+      ceilingResetAt: now + figure(4),
+      overCeiling: figure(5) === 1,
+      windows: [figure(6), figure(7)],
+    };
   }
 
   /** Deletes the counters that an index lists, of one owner or of all, a page at a time. */

@@ -49,7 +49,7 @@ export function redisStore(options: RedisStoreOptions): Store {
   const items = new Items(link);
   const logs = new RedisLogs(link, bus, items, sizes.maxLogBytes);
 
-  const store: Store = {
+  const store: Store & { counters: RedisCounters } = {
     shared: true,
     counters,
     logs,

@@ -5,7 +5,10 @@ const SLOTS = 16_384;
 
 /** The keys under one hash tag, and so on one server. An owner's state is all in one shard. */
 export interface Shard {
-  /** Starts each key. A Cluster reads only the first braces, so no later text can move a key. */
+  /**
+   * Starts each key, and is never a key itself: a probe deletes it. A Cluster reads only the first
+   * braces, so no later text can move a key.
+   */
   readonly root: string;
   readonly slot: number;
 }
@@ -24,9 +27,10 @@ export function shardsFor(prefix: string, isCluster: boolean): Shard[] {
 }
 
 /** The shard of any key with a hash tag. The slot is the tag's CRC16, as Redis Cluster specifies. */
-export function shardAt(root: string): Shard {
+export function shardAt(key: string): Shard {
+  const [root, tag] = /^.*?\{(.*?)\}:/s.exec(key)!;
   let crc = 0;
-  for (const byte of Buffer.from(/\{(.*?)\}/.exec(root)![1]!)) {
+  for (const byte of Buffer.from(tag!)) {
     crc ^= byte << 8;
     for (let bit = 0; bit < 8; bit++) crc = ((crc << 1) ^ (crc & 0x8000 ? 0x1021 : 0)) & 0xffff;
   }

@@ -1,6 +1,13 @@
 import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
 import { createRegistry, floodGuard } from 'sessionward';
-import { describeRedis, startCluster, startRedis, useRedis } from '../../../support/redis.js';
+import { unreliable } from '../../../store/redis/unreliable.js';
+import {
+  describeRedis,
+  startCluster,
+  startRedis,
+  until,
+  useRedis,
+} from '../../../support/redis.js';
 import { serveOn, USERS } from './app.js';
 import { dump, restore } from './dump.js';
 
@@ -90,6 +97,40 @@ describe.each([
         const decision = await guard.record({ principal: 'ann', session: 's', agent: 'agent' });
         expect(decision.count).toBe(1);
         expect(await counters()).toHaveLength(before.length);
+      });
+
+      test.each([
+        ['the command that reads it', 'losing answers', /:v1:\{\d+\}:counter:/],
+        ['the command that stores it', 'cut', /:v2:\{\d+\}:counter:/],
+        ['the answer to storing it', 'losing answers', /:v2:\{\d+\}:counter:/],
+      ])('a count is neither lost nor doubled when %s fails', async (_, state, only) => {
+        const client = await redis.client('ioredis');
+        const network = Object.assign(unreliable(client), { state, only });
+        const store = await redis.store({ client, prefix: 'sessionward:' });
+        const registry = createRegistry({ store });
+        const guard = floodGuard({ registry, name: 'searches', windowMs: 3_600_000 });
+        const caller = { principal: 'ann', session: 's', agent: 'agent' };
+        // The instance counts this call by itself.
+        expect((await guard.record(caller)).count).toBe(1);
+        network.state = 'up';
+        await until(() => store.counters.usage(0));
+        expect((await guard.peek(caller)).used).toBe(2);
+        expect((await ann.search('agent')).body.count).toBe(3);
+      });
+
+      test('a record outlasts a failed attempt to read it', async () => {
+        const client = await redis.client('ioredis');
+        const send = client.evalshaBuffer.bind(client);
+        let failures = 1;
+        client.evalshaBuffer = async (sha, keyCount, args) => {
+          if (/:v1:.*:record:/.test(args[0]) && failures-- > 0) throw new Error('Try again.');
+          return send(sha, keyCount, args);
+        };
+        const troubled = await serveOn(client, 'this release');
+        await troubled.as(USERS.ann).prompt('key', HELLO).expect(503);
+        await until(async () => (await troubled.as(USERS.ann).prompt('key', HELLO)).status !== 503);
+        await troubled.close();
+        expect(await ann.prompt('key', HELLO)).toMatchObject(OLD);
       });
     }
 

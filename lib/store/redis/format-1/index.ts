@@ -1,4 +1,5 @@
 import type { Counters, Records, Store } from '../../contract.js';
+import type { RedisCounters } from '../counters.js';
 import type { Link } from '../link.js';
 import { FormerKeys } from './keys.js';
 import { Migration } from './migration.js';
@@ -10,9 +11,13 @@ const UNCHANGED_SHARES = new Set(['harness', 'calls']);
  * Makes a store of format 2 answer for what release 0.1.0 left in format 1. Each record or counter
  * is copied just before it is first used. Once the last such key has expired, no command is spent on it.
  */
-export function withFormat1(store: Store, link: Link, prefix: string): Store {
+export function withFormat1(
+  store: Store & { counters: RedisCounters },
+  link: Link,
+  prefix: string,
+): Store {
   const keys = new FormerKeys(link, prefix);
-  const migration = new Migration(store, keys);
+  const migration = new Migration(store.counters, keys);
 
   /** Does `first` ahead of the operation, for as long as there is anything to bring over. */
   function withMigration<Result>(first: () => Promise<unknown>, operation: () => Promise<Result>) {

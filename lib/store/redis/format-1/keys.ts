@@ -16,9 +16,7 @@ if call('HEXISTS', KEYS[1], '${ADOPTED}') == 1 then return { 0, {} } end
 return { call('PTTL', KEYS[1]), call('HGETALL', KEYS[1]) }`);
 const MARK = script(`
 if call('EXISTS', KEYS[1]) == 1 then call('HSET', KEYS[1], '${ADOPTED}', '1') end`);
-const TAKE = script(`
-local ttlMs = call('PTTL', KEYS[1])
-return { ttlMs, ttlMs <= tonumber(ARGV[2]) and tonumber(call('GETDEL', KEYS[1])) or 0 }`);
+const COUNT = script(`return { call('PTTL', KEYS[1]), tonumber(call('GET', KEYS[1])) or 0 }`);
 
 export interface FormerRecord {
   fields: Fields;
@@ -61,18 +59,15 @@ export class FormerKeys {
     };
   }
 
-  /**
-   * Deletes the counter, so that of all the instances that ask, one gets its count. One that has
-   * more than `windowMs` left is another guard's, which has been moved in the same deploy, and stays.
-   */
-  async takeCounter(owner: string, session: string | undefined, key: string, windowMs = 2 ** 53) {
-    const name = `${this.#rootOf(owner)}counter:${nameOf(owner, session, key)}`;
-    const [ttlMs, count] = await this.link.evaluate<[number, number]>(
-      TAKE,
-      [name],
-      [`${windowMs}`],
-    );
+  /** `id` is the counter's owner, session and key, by `nameOf`. The count is 0 if there is none. */
+  async counter(owner: string, id: string): Promise<{ ttlMs: number; count: number }> {
+    const name = `${this.#rootOf(owner)}counter:${id}`;
+    const [ttlMs, count] = await this.link.evaluate<[number, number]>(COUNT, [name]);
     return { ttlMs: Number(ttlMs), count: Number(count) };
+  }
+
+  async dropCounter(owner: string, id: string): Promise<void> {
+    await this.#command('UNLINK', `${this.#rootOf(owner)}counter:${id}`);
   }
 
   /** The owners and keys of a share's records, of one owner or of all, a page at a time. */

@@ -1,8 +1,9 @@
 import type { IncomingMessage } from 'node:http';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LRUCache } from 'lru-cache';
-import type { Change, Charge, CounterName, Records, Store } from '../../contract.js';
+import type { Change, Charge, CounterName, Records } from '../../contract.js';
 import type { RecordName, Upgrade } from '../../upgrade.js';
+import type { RedisCounters } from '../counters.js';
 import { nameOf } from '../encoding.js';
 import type { FormerKeys, FormerRecord } from './keys.js';
 import { formerGuardId, formerOwnerOf, formerWriteKey, MCP_SHARE } from './names.js';
@@ -29,7 +30,7 @@ export class Migration implements Upgrade {
   readonly #adoptingWrites = new Map<string, Promise<boolean>>();
   readonly #followed = new Set<string>();
   readonly #formerGuards = new Map<string, string>();
-  /** So that a charge waits for a count that another has taken, and has yet to store. */
+  /** Charges share one copying of a count, which is looked at again only after a while. */
   readonly #adoptedCounters = new LRUCache<string, Promise<void>>({
     maxSize: MAX_RENAMED,
     sizeCalculation: () => 1,
@@ -37,7 +38,7 @@ export class Migration implements Upgrade {
   });
 
   constructor(
-    private readonly store: Store,
+    private readonly counters: RedisCounters,
     private readonly keys: FormerKeys,
   ) {}
 
@@ -141,7 +142,7 @@ export class Migration implements Upgrade {
       const [, kind, guard = '', rest = ''] = /^(.)([^\t]*)(.*)$/s.exec(formerKey)!;
       const id = this.#guardOf(guard);
       if (id && matches({ session, key: `${kind}${id}\t${rest}` }))
-        await this.keys.takeCounter(owner, session, formerKey);
+        await this.keys.dropCounter(owner, nameOf(owner, session, formerKey));
     }
   }
 
@@ -155,14 +156,11 @@ export class Migration implements Upgrade {
     const [, kind, id = '', rest = ''] = /^(.)([^\t]*)\t(\t.*)?$/s.exec(key) ?? [];
     const guard = this.#formerGuards.get(id);
     if (guard === undefined) return;
-    const { owner, windowMs } = charge;
-    const { count, ttlMs } = await this.keys.takeCounter(
-      owner,
-      session,
-      `${kind}${guard}${rest}`,
-      windowMs,
-    );
-    if (count === 0) return;
+    const { owner } = charge;
+    const formerId = nameOf(owner, session, `${kind}${guard}${rest}`);
+    const { count, ttlMs } = await this.keys.counter(owner, formerId);
+    // One with more than a window left is another guard's, which has been moved in the same deploy.
+    if (count === 0 || ttlMs > charge.windowMs) return;
     const spent = {
       owner,
       session,
@@ -173,7 +171,7 @@ export class Migration implements Upgrade {
       ceiling: undefined,
       quota: charge.quota && key === (charge.ceiling ?? charge).key,
     };
-    await this.store.counters.charge(spent, now);
+    await this.counters.chargeUpTo(formerId, spent, now);
   }
 
   /** Keeps the copy of a write up to date while an instance of 0.1.0 is at work on it. */

@@ -82,6 +82,15 @@ function ops.charge(k, _, cost, limit, windowMs, ceilingLimit, inSession, maxCou
     count + cost, refusals, resetAt - now, total, ceilingResetAt - now, overCeiling and 1 or 0, id, ceilingId)
 end
 
+-- Keys: a mark, and then those of a charge. The mark keeps the total, so that only what that has
+-- grown by is charged, however often this is run.
+function ops.chargeUpTo(k, v, total, limit, windowMs, ...)
+  local cost = math.max(total - (call('GET', KEYS[k]) or 0), 0)
+  local tally = ops.charge(k + 1, v, cost, limit, windowMs, ...)
+  if cost > 0 and tally ~= 0 then call('SET', KEYS[k], whole(total), 'PX', whole(windowMs)) end
+  return tally
+end
+
 -- Keys: the counter, and each index that may list it.
 function ops.dropCounter(k, _, indexCount)
   call('DEL', KEYS[k])
