@@ -14,6 +14,12 @@ export interface StoreSizes {
   maxHarnessSessions?: number;
 }
 
+/** The most weight that may be kept from eviction, for each owner and for all together. */
+export interface PinLimits {
+  each: number;
+  all: number;
+}
+
 export const REMOTE_MAX_COUNTERS = 100_000;
 
 /** With less, not even an empty log would fit. */
@@ -63,6 +69,14 @@ function withEntries(limits: ShareLimits, maxEntries: number): ShareLimits {
   if (!limits.maxBytes || !limits.maxEntries) return { ...limits, maxEntries };
   const scaled = (limits.maxBytes / limits.maxEntries) * maxEntries;
   return { ...limits, maxEntries, maxBytes: Math.max(scaled, MIN_SCALED_BYTES) };
+}
+
+/**
+ * A store that is full of finished answers is the usual state, and there any long stream makes its
+ * owner the heaviest. So logs that are in use are pinned, while they take no more than this.
+ */
+export function pinLimitsOf(maxLogBytes: number): PinLimits {
+  return { each: maxLogBytes / 3, all: maxLogBytes / 2 };
 }
 
 /** One limit, and a record's weight against it, that together keep a share within both of its own. */

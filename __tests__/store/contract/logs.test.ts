@@ -236,6 +236,39 @@ describeEachStore(({ open, now, pass }) => {
     expect((await readAll(there('call'), 100)).text).toBe('result');
   });
 
+  test("one owner's running answers cannot take the room that spares another's", async () => {
+    [store, other] = await open({ maxLogBytes: 1_200_000 });
+    const begin = async ({ logs }, owner, key, bytes) => {
+      const writer = logs.at(owner, key, now).open(terms('bytes'));
+      writer.append(Buffer.alloc(bytes));
+      await writer.flush();
+      await logs.usage(now());
+      return writer;
+    };
+    for (const key of numbers(0, 9)) await begin(key % 2 ? store : other, ALICE, key, 64_000);
+    await begin(store, BOB, 'k', 128_000);
+    for (const user of numbers(0, 24)) {
+      await (await begin(store, `principal:${user}`, 'k', 32_000)).end();
+    }
+
+    expect((await there('k', BOB).read(Infinity))?.state).toBe('open');
+    const alices = await Promise.all(numbers(0, 9).map((key) => there(key).read(Infinity)));
+    expect(alices.filter(Boolean)).toHaveLength(6);
+  });
+
+  test('an open log of events keeps no more than 4 kB once a full store has trimmed it', async () => {
+    [store, other] = await open({ maxLogBytes: 100_000 });
+    for (const key of numbers(0, 20)) {
+      const writer = here(key).open(terms('events'));
+      writer.append(Buffer.alloc(30_000));
+      await writer.flush();
+      await store.logs.usage(now());
+    }
+    const pages = await Promise.all(numbers(0, 20).map((key) => there(key).read(0)));
+    expect(pages.every(({ state }) => state === 'open')).toBe(true);
+    expect(pages.flatMap(({ chunks }) => chunks)).toHaveLength(3);
+  });
+
   test('clear removes every log', async () => {
     await here('ended').open(terms('bytes')).end();
     await here('shared').open(terms('shared')).flush();

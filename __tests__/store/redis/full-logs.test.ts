@@ -41,11 +41,11 @@ describeRedis('a store full of finished answers', () => {
     await until(async () => (await stateOf('principal:alice')) === undefined);
   });
 
-  test('spares one that grows a little at a time, up to half of the room', async () => {
+  test('spares one that grows a little at a time, up to a third of the room', async () => {
     const { start, fill, stateOf, settle } = await setUp();
     await fill();
     const running = await start('principal:alice', 50_000);
-    for (let step = 0; step < 8; step += 1) {
+    for (let step = 0; step < 5; step += 1) {
       running.append(Buffer.alloc(50_000));
       await running.flush();
       await settle();
@@ -94,6 +94,7 @@ describeRedis('a store full of finished answers', () => {
     await other.usage(0);
     await call.end();
     expect((await other.at('alice', 'k', Date.now).read(0)).state).toBe('broken');
+    expect(call.broken).toBe(true);
   });
 
   test("keeps a shared log's last event when no more can wait to be written", async () => {
@@ -106,6 +107,29 @@ describeRedis('a store full of finished answers', () => {
     await quiet.end();
     const chunks = [Buffer.from('last')];
     expect(await logOf('principal:quiet').read(0)).toMatchObject({ state: 'ended', chunks });
+  });
+
+  test('never sends an event that found no room after later ones, or after a deletion', async () => {
+    const { logs } = await redis.store({ maxLogBytes: 20_000 });
+    const logOf = (owner) => logs.at(owner, '', Date.now);
+    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'shared' });
+    const owners = ['principal:overtaken', 'principal:deleted'];
+    const writers = owners.map(writerOf);
+    const busy = writerOf('busy');
+    busy.append('x'.repeat(25_000));
+    for (const writer of writers) writer.append('old');
+    await busy.flush();
+    await logOf('busy').delete();
+
+    const another = writerOf(owners[0]);
+    another.append('new');
+    await another.flush();
+    await logOf(owners[1]).delete();
+    for (const writer of writers) writer.append('newest');
+    await Promise.all(writers.map((writer) => writer.end()));
+    for (const owner of owners) {
+      expect((await logOf(owner).read(0)).chunks.map(String)).not.toContain('old');
+    }
   });
 
   test('keeps half of its room from those that never finish', async () => {

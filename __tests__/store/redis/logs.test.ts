@@ -116,7 +116,7 @@ describeRedis('logs in Redis', () => {
       }
       const stored = async () => (await logOf(reading.store).read(Infinity)).last;
       await until(async () => (await say('.'), (await stored()) < text.length));
-      return { writer, reading, reader, say, stored, text: () => text };
+      return { writer, writing, reading, reader, say, stored, text: () => text };
     }
 
     test('is neither doubled nor cut by a poll, or by being stored', async () => {
@@ -132,6 +132,25 @@ describeRedis('logs in Redis', () => {
       writer.append('b');
       await writer.end();
       expect([await reader.done, reader.text]).toEqual(['ended', `${text()}b`]);
+    });
+
+    test('has its messages arrive in order while large values wait their turn', async () => {
+      const { writer, writing, reading, reader, say, text } = await setUp();
+      const records = writing.store.records('test', { maxBytes: 2 ** 30 });
+      const large = { set: { text: 'x'.repeat(100_000) }, ttlMs: 3_600_000 };
+      const release = writing.network.hold(/withLargeReply/);
+      const writes = [1, 2, 3, 4, 5, 6].map((key) => records.write('bob', `${key}`, large, 0));
+      await until(() => writing.network.held > 0);
+      reading.network.sent.length = 0;
+      // This is short enough for a message, though as JSON it counts as large.
+      await say('\n'.repeat(5000));
+      await say('a');
+      expect([reader.text, reading.network.sent.join()]).toEqual([
+        text(),
+        expect.not.stringMatching(/readLog/),
+      ]);
+      release();
+      await Promise.all([...writes, writer.end()]);
     });
 
     test('is stored for a reader that has missed a message', async () => {

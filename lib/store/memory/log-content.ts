@@ -4,6 +4,8 @@ import { PAGE_BYTES } from '../contract.js';
 export const BYTES_PER_EVENT = 64;
 /** Events sent in one go may pass `maxBytes` by this much, until their readers have had a turn. */
 export const MAX_BURST_BYTES = 16 * 2 ** 20;
+/** An open log may hold this much that is not counted against the room for all logs. */
+export const UNCOUNTED_BYTES = 4096;
 const FIRST_BLOCK_BYTES = 512;
 
 /** What one log holds in this process. Cursors are as `LogPage` describes them. */

@@ -5,12 +5,12 @@ import {
   type Logs,
   type LogTerms,
   type LogWriter,
-  PAGE_BYTES,
   type Usage,
 } from '../contract.js';
 import { keyWithin, reaches } from '../owner.js';
+import { pinLimitsOf } from '../sizes.js';
 import { Entry } from './holding.js';
-import { Bytes, Events, type LogContent, MAX_BURST_BYTES } from './log-content.js';
+import { Bytes, Events, type LogContent, MAX_BURST_BYTES, UNCOUNTED_BYTES } from './log-content.js';
 import { Share } from './share.js';
 
 /** What a log costs on the heap, apart from its content. */
@@ -237,16 +237,11 @@ export class MemoryLogs implements Logs {
     return state === 'open' && (kind === 'bytes' || (kind === 'shared' && this.#watchers.has(id)));
   }
 
-  /**
-   * A store that is full of finished answers is the usual state, and there any long stream makes
-   * its owner the heaviest. So logs that are in use are spared, while they take at most a third
-   * of the budget for one owner and half of it for all.
-   */
   #mayPin({ owner, entry }: StoredLog, weight: number): boolean {
     const growth = weight - (entry?.pinned ? entry.weight : 0);
     const own = this.#budget.holdingOf(owner)?.pinnedWeight ?? 0;
-    const all = this.#budget.pinnedWeight;
-    return own + growth <= this.maxBytes / 3 && all + growth <= this.maxBytes / 2;
+    const { each, all } = pinLimitsOf(this.maxBytes);
+    return own + growth <= each && this.#budget.pinnedWeight + growth <= all;
   }
 
   #evict(log: StoredLog): void {
@@ -256,7 +251,7 @@ export class MemoryLogs implements Logs {
     const events = content as Events;
     events.trim(0);
     // Its newest event would stay outside the budget, which only a small one may.
-    if (events.size > PAGE_BYTES) events.dropOldest();
+    if (events.size > UNCOUNTED_BYTES) events.dropOldest();
     this.#trimmed.add(log);
   }
 

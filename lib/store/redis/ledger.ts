@@ -1,7 +1,7 @@
 import { inSlices } from '../../in-slices.js';
 import type { ShareLimits, Usage } from '../contract.js';
 import { isPrincipalOwner } from '../owner.js';
-import { scaleOf } from '../sizes.js';
+import { type PinLimits, scaleOf } from '../sizes.js';
 import { quoted } from './encoding.js';
 import type { Link } from './link.js';
 import { SerialJob } from './serial-job.js';
@@ -29,8 +29,6 @@ export interface Entry {
   bytes: number;
   ttlMs: number;
   pinned: boolean;
-  /** How much of its weight is counted as pinned already. */
-  pinnedBefore?: number;
 }
 
 interface Remover {
@@ -49,6 +47,8 @@ type Settled = [victims: Buffer[], ...figures: number[]];
 export class Ledger {
   /** Undefined for a share that this instance has not opened, and for which it evicts nothing. */
   limits: ShareLimits | undefined;
+  /** Given these, an entry that asks to be pinned is pinned only if it fits them. */
+  pinLimits: PinLimits | false = false;
   readonly #keys: string[];
   #changes = new Map<string, Entry | Removal>();
   /** Lines that are out of the ledger, and whose items are still to be removed. */
@@ -79,11 +79,6 @@ export class Ledger {
   roomFor(owner: string): number {
     const yields = this.limits!.principalsFirst && !isPrincipalOwner(owner);
     return this.#limit()! - this.#pinned - (yields ? this.#principals : 0);
-  }
-
-  /** Whether what is pinned could grow by this much, and leave half of the share to the rest. */
-  mayPin(growth: number): boolean {
-    return this.#pinned + growth <= this.#limit()! / 2;
   }
 
   note(change: Entry | Removal): void {
@@ -132,6 +127,7 @@ export class Ledger {
       const terms = [
         (changes.length === 0 && this.#limit()) ?? false,
         this.limits?.principalsFirst ?? false,
+        this.pinLimits,
       ];
       const values: string[] = [];
       for (const change of some) this.#encode(change, values);
@@ -161,7 +157,7 @@ export class Ledger {
 
   #reserve(change: Entry | Removal): void {
     if (!('owner' in change)) return;
-    if (change.pinned) this.#pinned += this.#weightOf(change) - (change.pinnedBefore ?? 0);
+    if (change.pinned) this.#pinned += this.#weightOf(change);
     else if (isPrincipalOwner(change.owner)) this.#principals += this.#weightOf(change);
   }
 

@@ -1,12 +1,12 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { LogPage, LogTerms } from '../contract.js';
-import { BYTES_PER_EVENT } from '../memory/log-content.js';
+import { BYTES_PER_EVENT, UNCOUNTED_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
 import { headOf, newVersion, wholeTtl } from './encoding.js';
 import { LOG_PREFIX, logKeys, sessionIndex } from './items.js';
 import type { Entry, Ledger } from './ledger.js';
 import type { Link } from './link.js';
-import { BURST_MS, MAX_OUTAGE_MS, UNCOUNTED_BYTES } from './lua/logs.js';
+import { BURST_MS, MAX_OUTAGE_MS } from './lua/logs.js';
 import { isShortText, newsOf } from './news.js';
 
 /** An open log is weighed again after this long, however little it has changed. */
@@ -38,10 +38,8 @@ export interface Receipt {
   followed: boolean;
 }
 
-/** What the ledger was last told of an open log, and how much has been sent to the log since. */
+/** When the ledger was last told of an open log, and how much has been sent to the log since. */
 interface Weighing {
-  bytes: number;
-  pinned: boolean;
   at: number;
   added: number;
 }
@@ -97,9 +95,8 @@ export class LogSender {
     link.enqueue(link.shardOf(owner), operation).catch(() => {});
   }
 
-  /** Reports a log that has grown. An answer is pinned, or among finished ones it would be heaviest. */
+  /** Reports a log that has grown. An answer is pinned, as far as `pinLimitsOf` allows. */
   #weighOpen(name: LogName, entry: Entry, isAnswer: boolean, chunks: Buffer[]): void {
-    const { bytes } = entry;
     const at = performance.now();
     const before = this.#weighed.get(name);
     if (before && at - before.at < REWEIGH_MS) {
@@ -107,10 +104,8 @@ export class LogSender {
       for (const { length } of chunks) before.added += length + BYTES_PER_EVENT;
       if (before.added < UNCOUNTED_BYTES) return;
     }
-    const pinnedBefore = before?.pinned ? before.bytes : 0;
-    const pinned = isAnswer && this.ledger.mayPin(bytes - pinnedBefore);
-    this.#weighed.set(name, { bytes, pinned, at, added: 0 });
-    this.ledger.note({ ...entry, ttlMs: MAX_OUTAGE_MS, pinned, pinnedBefore });
+    this.#weighed.set(name, { at, added: 0 });
+    this.ledger.note({ ...entry, ttlMs: MAX_OUTAGE_MS, pinned: isAnswer });
   }
 
   /** A log is trimmed only when it is touched, and a burst may be the last that happens to it. */

@@ -1,6 +1,7 @@
 import { inSlices } from '../../in-slices.js';
 import type { Log, LogPage, Logs, LogTerms, LogWriter, Subscription, Usage } from '../contract.js';
 import { MemoryLogs } from '../memory/logs.js';
+import { pinLimitsOf } from '../sizes.js';
 import type { Bus } from './bus.js';
 import { nameOf } from './encoding.js';
 import { type Items, LOG_PREFIX, logKeys } from './items.js';
@@ -47,9 +48,11 @@ export class RedisLogs implements Logs {
     private readonly items: Items,
     maxBytes: number,
   ) {
-    items.ledgerOf(LOG_PREFIX).limits = { maxBytes };
+    const ledger = items.ledgerOf(LOG_PREFIX);
+    ledger.limits = { maxBytes };
+    ledger.pinLimits = pinLimitsOf(maxBytes);
     this.#copies = new MemoryLogs(maxBytes);
-    this.#sender = new LogSender(link, items.ledgerOf(LOG_PREFIX), this.#copies);
+    this.#sender = new LogSender(link, ledger, this.#copies);
     this.#shared = new SharedLogs(link, this.#sender, maxBytes);
   }
 

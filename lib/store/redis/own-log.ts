@@ -122,7 +122,7 @@ export class OwnLog implements LogWriter {
       this.#failed = false;
 
       if (!receipt) copy.drop();
-      if (receipt?.state !== 'open') return this.#retire();
+      if (receipt?.state !== 'open') return this.#retire(receipt?.state === 'broken');
       // After a failover Redis may hold less than it did, and is sent the rest again.
       this.#sent = this.#announced = receipt.last;
       this.#followed = receipt.followed;
@@ -131,8 +131,8 @@ export class OwnLog implements LogWriter {
     }
   }
 
-  #retire(): void {
-    this.#brokenWhenRetired = this.copy.broken;
+  #retire(brokenInRedis = false): void {
+    this.#brokenWhenRetired = brokenInRedis || this.copy.broken;
     this.#phase = 'retired';
     void this.copy.end();
     this.onRetired();

@@ -50,13 +50,16 @@ export class SharedLogs {
 
   open(name: LogName, terms: LogTerms): LogWriter {
     let lost = 0;
-    /** The latest event that found no queue. It may be the one that tells readers of the end. */
+    /** An event that has just found no queue. If the end follows at once, it is the last one. */
     let newest: Buffer | undefined;
     const queueWithin = (room: number) => {
       const queue = this.#queueOf(name, terms, room);
       if (!queue) return undefined;
+      if (newest && queue.state === 'open') {
+        this.#append(queue, newest);
+        lost -= 1;
+      }
       queue.lost += lost;
-      if (newest && queue.state === 'open') this.#append(queue, newest);
       [lost, newest] = [0, undefined];
       return queue;
     };
@@ -73,8 +76,10 @@ export class SharedLogs {
         const queue = queueWithin(this.maxBytes);
         if (queue?.state === 'open') this.#append(queue, chunk);
         if (queue) return;
-        if (newest) lost += 1;
+        lost += 1;
         newest = Buffer.from(chunk);
+        // Kept for longer, it could follow another writer's later events, or outlast a deletion.
+        queueMicrotask(() => (newest = undefined));
       },
       flush: () => flush('open'),
       end: () => flush('ended'),

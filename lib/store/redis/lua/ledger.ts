@@ -1,3 +1,5 @@
+import { PRINCIPAL_PREFIX } from '../../owner.js';
+
 /** How many entries one operation may remove, since Redis serves nobody else while it runs. */
 const MAX_REMOVALS = 500;
 const OWNERS_PER_LOOK = 32;
@@ -13,7 +15,7 @@ const NOBODY = '-'.repeat(65);
  * all lines holds each owner's together, oldest first. Uses only the frame in `script.ts`.
  */
 export const LEDGER = `
-local function openLedger(k)
+local function openLedger(k, pinLimits)
   local entries, expiries, queue, totals = KEYS[k], KEYS[k + 1], KEYS[k + 2], KEYS[k + 3]
   local rankings = { p = KEYS[k + 4], o = KEYS[k + 5] }
   local stored = call('HMGET', totals, 'p', 'o', 'P', 'bytes')
@@ -37,10 +39,22 @@ local function openLedger(k)
     if not owner then return false end
     local kind, gain = owner:sub(1, 1), sign * weight
     sums[kind], sums.bytes = sums[kind] + gain, sums.bytes + sign * bytes
-    if kind == 'P' then return true end
-    gains[owner] = (gains[owner] or 0) + gain
-    if sign > 0 then stamps[owner] = written end
+    if kind ~= 'P' then
+      gains[owner] = (gains[owner] or 0) + gain
+      if sign > 0 then stamps[owner] = written end
+    elseif pinLimits and call('HINCRBY', totals, owner, whole(gain)) <= 0 then
+      call('HDEL', totals, owner)
+    end
     return true
+  end
+
+  -- Gives the line as it is, or unpinned if it would pass a limit on what is pinned.
+  local function withinPinLimits(line)
+    local owner, weight = line:match('^(P[^\\t]*)\\t%d+\\t(%d+)')
+    if not owner then return line end
+    local own = call('HGET', totals, owner) or 0
+    if own + weight <= pinLimits.each and sums.P + weight <= pinLimits.all then return line end
+    return (owner:find('^P"${PRINCIPAL_PREFIX}') and 'p' or 'o') .. line:sub(2)
   end
 
   -- A score's whole part is the weight. Its fraction ranks equals, least recently written first,
@@ -86,6 +100,7 @@ local function openLedger(k)
           count(old, -1)
           replaced[#replaced + 1] = old
         end
+        if pinLimits then line = withinPinLimits(line) end
         local to, queued = #byId, #inOrder
         byId[to + 1], byId[to + 2] = id, line
         byExpiry[to + 1], byExpiry[to + 2] = expiresAt, id
@@ -185,11 +200,11 @@ local function openLedger(k)
   return ledger
 end
 
-function ops.settle(k, v, changes, limit, principalsFirst)
+function ops.settle(k, v, changes, limit, principalsFirst, pinLimits)
   -- A Redis that is out of memory lets a script go on once it has begun with a removal, and
   -- eviction must go on then.
   call('DEL', root)
-  local ledger = openLedger(k)
+  local ledger = openLedger(k, pinLimits)
   ledger.enter(v, changes)
   local behind = #ledger.reclaim(whole(now)) == ${MAX_REMOVALS}
   local victims = limit and not behind and ledger.evict(limit, principalsFirst) or {}

@@ -1,5 +1,5 @@
 import { PAGE_BYTES } from '../../contract.js';
-import { BYTES_PER_EVENT, MAX_BURST_BYTES } from '../../memory/log-content.js';
+import { BYTES_PER_EVENT, MAX_BURST_BYTES, UNCOUNTED_BYTES } from '../../memory/log-content.js';
 
 /** A writer that has been silent this long is doubted, and after as long again is taken for dead. */
 export const LEASE_MS = 5000;
@@ -7,8 +7,6 @@ export const LEASE_MS = 5000;
 export const MAX_OUTAGE_MS = 10 * 60_000;
 /** A log counts as followed for this long after a read, which a watcher makes every few seconds. */
 const FOLLOWED_MS = 10_000;
-/** An open log may hold this much that the ledger has not counted. */
-export const UNCOUNTED_BYTES = 4096;
 /** Events that are being followed are kept past the log's limit for between one and two of these. */
 export const BURST_MS = 1000;
 /** A message with no news in it. Like any other, it is JSON. */
