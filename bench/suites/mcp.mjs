@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { EventEmitter, once } from 'node:events';
-import { get } from 'node:http';
+import { request } from 'node:http';
 import { messagesOf } from '../rig/client.mjs';
 import { servers } from './mcp-servers.mjs';
 
@@ -83,6 +83,7 @@ export const cases = [
       compare(`${work}, ${tools} tools`, { work, tools }, [
         [v2, ours],
         [v2, reusable],
+        [onRedis, ours],
       ]),
     ),
   ),
@@ -104,13 +105,16 @@ export const cases = [
     over(ours, v2, v2Sse, onRedis),
     { lanes: 100 },
   ),
-  {
-    title: 'MCP notify, to 5,000 open GET streams',
-    measure: 'cpu',
-    lanes: 1,
-    setup: { work: 'notify', sessions: 5000, maxSessions: 400, reusable: true },
-    contestants: { [ours]: all[ours], [onRedis]: all[onRedis] },
-  },
+  ...[500, 5000].flatMap((sessions) =>
+    [false, true].map((stateless) => ({
+      title: `MCP notify, for each of ${sessions.toLocaleString('en')} ${stateless ? 'listen' : 'GET'} streams`,
+      measure: 'total',
+      per: sessions,
+      lanes: 1,
+      setup: { work: 'notify', sessions, stateless, maxSessions: 800, reusable: true },
+      contestants: { [ours]: all[ours], [onRedis]: all[onRedis] },
+    })),
+  ),
   compare('call, 5 MB', { work: 'call', bytes: 5e6 }, over(ours, v2, bare), { lanes: 1 }),
   {
     title: 'MCP call, by state',
@@ -183,21 +187,30 @@ export async function drive(setup, post) {
   for (let count = 0; count < idle; count += 1) await open();
   const opened = [];
   while (opened.length < sessions) opened.push(await open());
-  if (work === 'notify') return listenTo(opened, () => post('/notify', {}));
+  if (work === 'notify') {
+    const params = { notifications: { toolsListChanged: true }, _meta };
+    const listen = { jsonrpc: '2.0', id: 1, method: 'subscriptions/listen', params };
+    return listenTo(opened, () => post('/notify', {}), stateless && listen);
+  }
   return (serial) => ({ call, list })[work](opened[serial % sessions], serial + 1);
 }
 
-/** Opens each session's GET stream. The step has the app notify them, and waits until all have heard. */
-async function listenTo(sessions, notify) {
+/**
+ * Opens each session's GET stream, or as many streams with the stateless request `listen`. The step
+ * has the app notify them, and waits until all have heard.
+ */
+async function listenTo(sessions, notify, listen) {
   const port = Number((await notify()).text);
   const streams = new EventEmitter();
   let heard = 0;
+  const more = listen && { 'content-type': 'application/json', 'mcp-method': listen.method };
+  const target = { host: '127.0.0.1', port, path: '/mcp', method: listen ? 'POST' : 'GET' };
   for (const headers of sessions) {
-    const request = get({ host: '127.0.0.1', port, path: '/mcp', headers, agent: false });
-    const [response] = await once(request, 'response');
+    const opening = request({ ...target, headers: { ...headers, ...more }, agent: false });
+    const [response] = await once(opening.end(listen ? JSON.stringify(listen) : ''), 'response');
     assert.equal(response.statusCode, 200);
     // It is reset when its contestant exits.
-    request.on('error', () => {});
+    opening.on('error', () => {});
     response.on('data', (chunk) => {
       if (chunk.includes('list_changed') && ++heard % sessions.length === 0) streams.emit('heard');
     });
