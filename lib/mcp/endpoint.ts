@@ -88,7 +88,7 @@ export class Endpoint implements Part {
     const visit: Visit = { req, res, mount, tag, ...who };
     if (grant instanceof Refusal) return this.#refuse(visit, grant);
 
-    const owner = budgetOwnerOf(this.#sessions.pairing?.callerBehind(visit) ?? visit.caller);
+    const owner = budgetOwnerOf(this.#sessions.pairing.callerBehind(visit));
     const body = req.method === 'POST' ? await this.#readBody(req, res, owner) : undefined;
     if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
     const post = body && parsePost(body.value);

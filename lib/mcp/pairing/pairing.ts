@@ -38,17 +38,20 @@ const UNKNOWN_LEVEL = failure(
   `"level" must be one of ${LEVELS.join(', ')}.`,
 );
 
-/** Lets a client with no bearer open a session, and hand over a token through a tool. */
+/**
+ * Lets a client with no bearer open a session, and hand over a token through a tool. Each method
+ * leaves any other session as it is. The rest of the router sees only the `Access` that results.
+ */
 export class Pairing {
   constructor(
     private readonly settings: McpSettings,
     private readonly table: SessionTable,
   ) {}
 
-  /** Whom a request with no bearer will act for, so that it counts towards their limits from the start. */
-  callerBehind({ req, access }: Visit): Caller | undefined {
-    const id = access === PROVISIONAL ? sessionHeader(req) : undefined;
-    return id === undefined ? undefined : this.table.get(id)?.access.caller;
+  /** Whom a request will act for, so that it counts towards their limits from the start. */
+  callerBehind({ req, access, caller }: Visit): Caller {
+    if (access !== PROVISIONAL) return caller;
+    return this.table.get(sessionHeader(req) ?? '')?.access.caller ?? caller;
   }
 
   /** What a new session's record says of pairing. */
@@ -61,14 +64,18 @@ export class Pairing {
   /** A client that began with no bearer may have been given one since. */
   async find(id: string, visit: Visit): Promise<Session | Refusal> {
     const own = await this.table.find(id, visit);
-    if (own !== SESSION_NOT_FOUND || visit.access === PROVISIONAL) return own;
+    if (own !== SESSION_NOT_FOUND || visit.access === PROVISIONAL || !this.settings.pairing)
+      return own;
     const before = this.settings.core.callers.callerOf(visit.req, 'pending');
     return this.table.find(id, visit, { ...before, owner: ANONYMOUS });
   }
 
-  /** Settles whom a visit to a pairing session acts for. The bound token is checked each time. */
+  /** Settles whom a visit acts for. The bound token is checked each time. */
   async admit(session: Session, visit: Visit): Promise<Refusal | undefined> {
     const { access, record } = session;
+    if (!record.fields.pairs) return undefined;
+    // The record may be from a release of the app that allowed pairing.
+    if (!this.settings.pairing) return SESSION_NOT_FOUND;
     if (access.kind !== 'paired') {
       if (record.fields.until === undefined)
         await session.edit({ set: { until: this.#deadline() } });

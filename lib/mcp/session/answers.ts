@@ -5,7 +5,6 @@ import {
   jsonOf,
   responseJson,
   resultJson,
-  type RpcNotification,
   type RpcRequest,
 } from '../protocol.js';
 import type { Visit } from '../visit.js';
@@ -15,13 +14,15 @@ import type { Session } from './session.js';
 
 /** Where the router comes between a session's client and its server: for pairing, and the cache. */
 export class Answers {
-  readonly lists = new Lists((session, request, answer) => this.#amended(session, request, answer));
+  readonly lists: Lists;
 
-  constructor(private readonly pairing: Pairing | undefined) {}
+  constructor(readonly pairing: Pairing) {
+    this.lists = new Lists(pairing);
+  }
 
   /** The JSON of a response that needs no server. */
   async own(session: Session, visit: Visit, request: RpcRequest): Promise<string | undefined> {
-    const own = this.pairing && (await this.pairing.answer(session, visit, request));
+    const own = await this.pairing.answer(session, visit, request);
     if (own) return responseJson(request.id, own);
     const cached = this.cached(session, visit, request);
     if (cached === undefined) return undefined;
@@ -36,15 +37,11 @@ export class Answers {
 
   /** The JSON of the response that the client gets for a server's answer. */
   passOn(session: Session, server: SessionServer, request: RpcRequest, given: Answer): string {
-    const answer = this.#amended(session, request, given);
+    const answer = this.pairing.amend(session, request, given);
     session.servers.reuse?.keep(server, request, answer);
     const list = isList(request.method) ? jsonOf(answer.result) : undefined;
     if (!list) return responseJson(request.id, answer);
     this.lists.note(session, request, list);
     return resultJson(request.id, list);
-  }
-
-  #amended(session: Session, request: Omit<RpcNotification, 'jsonrpc'>, answer: Answer): Answer {
-    return this.pairing?.amend(session, request, answer) ?? answer;
   }
 }

@@ -14,17 +14,19 @@ export interface McpSessionEnd {
   reason: McpCloseReason;
 }
 
-type Recorded = Pick<SessionRecord, 'id' | 'owner' | 'fields'>;
+/** A session that is held here, or only its record. */
+interface Ending {
+  record: Pick<SessionRecord, 'id' | 'owner' | 'fields'>;
+  access?: Access;
+}
 
 /** A paired session is its account's, though its record is still that of whoever opened it. */
-export function callerOf({ owner, fields }: Recorded, access?: Access): McpSessionEnd['caller'] {
-  const { session } = fields;
-  if (access?.caller) {
-    const { caller } = access;
-    return { principal: caller.principal, owner: caller.owner, tenant: caller.tenant, session };
-  }
+export function callerOf({ record, access }: Ending): McpSessionEnd['caller'] {
+  const { session, tenant } = record.fields;
+  const { owner } = record;
   const principal = isPrincipalOwner(owner) ? owner.slice(principalOwner('').length) : undefined;
-  return { principal, owner, tenant: fields.tenant, session };
+  const whose = access?.caller ?? { principal, owner, tenant };
+  return { principal: whose.principal, owner: whose.owner, tenant: whose.tenant, session };
 }
 
 export function isDropped(caller: McpSessionEnd['caller'], { owner, session, tenant }: Dropped) {
@@ -40,9 +42,10 @@ export class Endings {
 
   constructor(private readonly settings: McpSettings) {}
 
-  add(record: Recorded, reason: McpCloseReason, access?: Access): void {
-    if (!this.settings.onSessionEnd || this.#due.has(record.id)) return;
-    this.#due.set(record.id, { sessionId: record.id, caller: callerOf(record, access), reason });
+  add(ending: Ending, reason: McpCloseReason): void {
+    const sessionId = ending.record.id;
+    if (!this.settings.onSessionEnd || this.#due.has(sessionId)) return;
+    this.#due.set(sessionId, { sessionId, caller: callerOf(ending), reason });
   }
 
   /** Tells of those that were added and that match, once `closed` says their servers have closed. */

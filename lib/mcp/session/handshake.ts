@@ -1,7 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
-import type { Fields } from '../../store/contract.js';
 import {
   invalidMessage,
   isObject,
@@ -35,7 +34,6 @@ export async function initialize(
   answers: Answers,
   visit: Visit,
   request: RpcRequest,
-  pairingFields: () => Fields | undefined,
 ): Promise<Refusal | undefined> {
   const tooOften = await chargeAllocation(table.settings, visit);
   if (tooOften) return tooOften;
@@ -50,7 +48,7 @@ export async function initialize(
     hello: sharedCopy(hello),
     ...(caller.session !== undefined && { session: caller.session }),
     ...(caller.tenant !== undefined && { tenant: caller.tenant }),
-    ...pairingFields(),
+    ...answers.pairing.begin(visit),
   });
   const session = table.enter(record, visit.caller);
   try {

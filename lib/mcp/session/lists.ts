@@ -1,7 +1,8 @@
 import { LRUCache } from 'lru-cache';
 import { digestOf } from '../../registry/identity.js';
 import { extraOf } from '../call-context.js';
-import { type Answer, isList, jsonOf, listChangedJson, type RpcRequest } from '../protocol.js';
+import type { Pairing } from '../pairing/pairing.js';
+import { isList, jsonOf, listChangedJson, type RpcRequest } from '../protocol.js';
 import type { Visit } from '../visit.js';
 import type { SessionFields } from './record.js';
 import type { SessionServer } from './session-server.js';
@@ -21,10 +22,7 @@ export class Lists {
   readonly #known = new LRUCache<string, true>({ max: MAX_KNOWN });
   readonly #checked = new WeakSet<SessionFields>();
 
-  constructor(
-    /** Gives a server's answer as the client would get it. */
-    private readonly amend: (session: Session, list: { method: string }, answer: Answer) => Answer,
-  ) {}
+  constructor(private readonly pairing: Pairing) {}
 
   /** Notes a list's first page, as the client is about to get it. */
   note(session: Session, { method, params }: RpcRequest, resultJson: string): void {
@@ -52,7 +50,7 @@ export class Lists {
     this.#checked.add(record.fields);
     for (const method of methods) {
       const answer = await server.transport.ask(method, {}, extraOf(visit));
-      const { result } = this.amend(session, { method }, answer);
+      const { result } = this.pairing.amend(session, { method }, answer);
       const held = record.fields[LISTED + method] as string | undefined;
       // The client may have asked for it again meanwhile.
       if (session.ended || held === undefined || this.#known.has(held)) continue;

@@ -24,7 +24,7 @@ const SESSION_REQUIRED = new Refusal(
 
 /** Serves the protocol versions up to 2025-11-25, in which a client opens a session. */
 export class SessionEra {
-  readonly pairing: Pairing | undefined;
+  readonly pairing: Pairing;
   readonly #answers: Answers;
   readonly #posts: Posts;
   readonly #publishing: PublishingBudget;
@@ -34,13 +34,13 @@ export class SessionEra {
     private readonly table: SessionTable,
   ) {
     this.#publishing = new PublishingBudget(settings);
-    if (settings.pairing) this.pairing = new Pairing(settings, table);
+    this.pairing = new Pairing(settings, table);
     this.#answers = new Answers(this.pairing);
     this.#posts = new Posts(settings, this.#answers, this.#publishing);
   }
 
   open(visit: Visit, request: RpcRequest): Promise<Refusal | undefined> {
-    return initialize(this.table, this.#answers, visit, request, () => this.pairing?.begin(visit));
+    return initialize(this.table, this.#answers, visit, request);
   }
 
   /** Serves a GET, a DELETE or a POST on a session that exists. */
@@ -48,19 +48,18 @@ export class SessionEra {
     const id = sessionHeader(visit.req);
     if (id === undefined) return SESSION_REQUIRED;
     if (!SESSION_ID.test(id)) return SESSION_NOT_FOUND;
-    const session = await (this.pairing ?? this.table).find(id, visit);
+    const session = await this.pairing.find(id, visit);
     if (session instanceof Refusal) return session;
     try {
       if (this.settings.core.draining && !helpsRunningWork(this.settings, session, visit, post)) {
         return SHUTTING_DOWN;
       }
-      const { version: agreed, pairs } = session.record.fields;
+      const agreed = session.record.fields.version;
       const version = versionHeader(visit.req);
       if (version && version !== agreed && !SESSION_VERSIONS.includes(version)) {
         return unsupportedVersion(version);
       }
-      if (pairs && !this.pairing) return SESSION_NOT_FOUND;
-      const refusal = pairs && (await this.pairing!.admit(session, visit));
+      const refusal = await this.pairing.admit(session, visit);
       if (refusal) return refusal;
       if (session.ended) return SESSION_NOT_FOUND;
       session.caller = visit.caller;
@@ -87,7 +86,7 @@ export class SessionEra {
       reportRefusal(settings, listener, grant.code);
       await get.hangUp();
     }
-    await this.pairing?.review(session, listener);
+    await this.pairing.review(session, listener);
   }
 
   async #get(session: Session, visit: Visit): Promise<Refusal | undefined> {

@@ -140,7 +140,7 @@ export class Session {
   async end(reason: McpCloseReason): Promise<void> {
     if (this.ended) return;
     const { endings } = this.host;
-    endings.add(this.record, reason, this.access);
+    endings.add(this, reason);
     await endings.tell(({ sessionId }) => sessionId === this.record.id, this.close(reason));
   }
 

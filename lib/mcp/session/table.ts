@@ -145,10 +145,9 @@ export class SessionTable implements SessionHost {
   async beforeDrop(dropped: Dropped, name: RouterName): Promise<void> {
     if (!this.settings.onSessionEnd) return;
     const reason = reasonOf(dropped);
-    for (const { record, access } of this.#heldOf(dropped))
-      this.endings.add(record, reason, access);
+    for (const session of this.#heldOf(dropped)) this.endings.add(session, reason);
     for (const record of await this.records.sessionsOf(dropped.owner, name)) {
-      if (isDropped(callerOf(record), dropped)) this.endings.add(record, reason);
+      if (isDropped(callerOf({ record }), dropped)) this.endings.add({ record }, reason);
     }
   }
 
@@ -156,11 +155,10 @@ export class SessionTable implements SessionHost {
   async drop(dropped: Dropped): Promise<void> {
     const reason = reasonOf(dropped);
     const closing = this.#heldOf(dropped).map((session) => {
-      const { record, access } = session;
       // No other instance could have found these.
-      const unlisted = access.kind === 'paired' || !this.settings.resurrects;
-      if (unlisted) this.endings.add(record, reason, access);
-      return Promise.all([session.close(reason), record.delete()]);
+      const unlisted = session.access.kind === 'paired' || !this.settings.resurrects;
+      if (unlisted) this.endings.add(session, reason);
+      return Promise.all([session.close(reason), session.record.delete()]);
     });
     await Promise.all([
       this.endings.tell(({ caller }) => isDropped(caller, dropped), Promise.all(closing)),
@@ -178,18 +176,16 @@ export class SessionTable implements SessionHost {
     const { onSessionEnd, resurrects } = this.settings;
     const held = [...this.#held.values()];
     const forGood = onSessionEnd !== undefined && !(recordsSurvive && resurrects);
-    for (const { record, access } of forGood ? held : [])
-      this.endings.add(record, 'shutdown', access);
+    for (const session of forGood ? held : []) this.endings.add(session, 'shutdown');
     const closing = Promise.all(held.map((session) => session.close('shutdown')));
     const asleep = forGood ? await this.records.sessionsOf(undefined, name) : [];
-    for (const record of asleep) this.endings.add(record, 'shutdown');
+    for (const record of asleep) this.endings.add({ record }, 'shutdown');
     await this.endings.tell(() => true, closing);
     await this.endings.told();
   }
 
   #heldOf(dropped: Dropped): Session[] {
-    const held = [...this.#held.values()];
-    return held.filter(({ record, access }) => isDropped(callerOf(record, access), dropped));
+    return [...this.#held.values()].filter((session) => isDropped(callerOf(session), dropped));
   }
 
   /** Applies the two clocks: a provisional session's lifetime, and any other's idle time. */
