@@ -64,7 +64,7 @@ export class CallStreams {
   readonly #resumed = new Map<string, Pump>();
 
   constructor(
-    private readonly host: SessionStreams,
+    private readonly streams: SessionStreams,
     private readonly delivered: DeliveredLogs,
   ) {}
 
@@ -78,17 +78,17 @@ export class CallStreams {
   }
 
   open(res: ServerResponse, requests: RpcRequest[]): CallStream {
-    const { host } = this;
+    const { streams } = this;
     const ids = new CallEventIds(
       requests.map(({ id }) => id),
-      host.primed,
+      streams.primed,
     );
-    const log = host.logAt(ids.logName);
-    const stream = new CallStream(log, host.termsOf(CALL_TERMS), res, ids);
+    const log = streams.logAt(ids.logName);
+    const stream = new CallStream(log, streams.termsOf(CALL_TERMS), res, ids);
     this.#running.set(ids.logName, stream);
     void stream.done.then((delivered) => {
       this.#running.delete(ids.logName);
-      if (delivered) this.delivered.add(log, budgetOwnerOf(host.session.caller), stream.bytes);
+      if (delivered) this.delivered.add(log, budgetOwnerOf(streams.session.caller), stream.bytes);
     });
     return stream;
   }
@@ -97,11 +97,11 @@ export class CallStreams {
   async resume(res: ServerResponse, eventId: string): Promise<string | undefined | Refusal> {
     // Any other answer would have the client reconnect for ever.
     const nothingMore = () => void res.writeHead(204).end();
-    const place = CallEventIds.parse(eventId, this.host.primed);
+    const place = CallEventIds.parse(eventId, this.streams.primed);
     if (place === 'over') return nothingMore();
     if (!place) return STREAM_NOT_FOUND;
     const { ids, after } = place;
-    const log = this.host.logAt(ids.logName);
+    const log = this.streams.logAt(ids.logName);
     const page = await log.read(Infinity).catch(storeUnavailable);
     if (!page || page instanceof Refusal) return page ?? STREAM_NOT_FOUND;
     // The writer's own client may be ahead of the store, so a cursor past the end is no fault.
@@ -145,6 +145,6 @@ export class CallStreams {
     const end = await pump.done;
     if (this.#resumed.get(name) === pump) this.#resumed.delete(name);
     res.end(end === 'broken' ? ids.failures() : '');
-    this.host.session.settle();
+    this.streams.session.settle();
   }
 }

@@ -45,8 +45,8 @@ export class GetStream {
   /** The store has yet to take something that was sent. */
   #unstored = false;
 
-  constructor(private readonly host: SessionStreams) {
-    this.#log = host.logAt('get');
+  constructor(private readonly streams: SessionStreams) {
+    this.#log = streams.logAt('get');
   }
 
   /** The GET that is open on this instance. */
@@ -56,7 +56,7 @@ export class GetStream {
 
   /** The session's latest GET came here, though it may have dropped since. */
   get isLatest(): boolean {
-    return this.#listenerId !== undefined && this.#listenerId === this.host.fields.listener;
+    return this.#listenerId !== undefined && this.#listenerId === this.streams.fields.listener;
   }
 
   /** Opens the stream, in place of one on any instance. */
@@ -65,14 +65,14 @@ export class GetStream {
     const listener = (this.#listenerId = randomBytes(9).toString('base64url'));
     this.#open?.pump.stop();
     this.#position = position;
-    const noted = this.host.session.edit({ set: { listener } });
+    const noted = this.streams.session.edit({ set: { listener } });
     void this.#follow(visit, listener);
     await noted;
   }
 
   /** Resolves once the message is stored, and a client that reads from here has kept up. */
   async send(json: string): Promise<void> {
-    this.#writer ??= this.#log.open(this.host.termsOf(TERMS));
+    this.#writer ??= this.#log.open(this.streams.termsOf(TERMS));
     this.#writer.append(eventOf('message', json));
     await this.#caughtUp();
   }
@@ -100,10 +100,10 @@ export class GetStream {
     if (!this.isLatest) this.#open?.pump.stop();
   }
 
-  /** Drops all that has been sent. An open response goes on with the log that the host now names. */
+  /** Drops all that has been sent. An open response goes on with the log that the session now has. */
   discard(): void {
     discard(this.#log);
-    this.#log = this.host.logAt('get');
+    this.#log = this.streams.logAt('get');
     this.#writer = undefined;
   }
 
@@ -117,13 +117,13 @@ export class GetStream {
       return;
     }
     // The record may not say yet that a GET has opened elsewhere.
-    await Promise.all([this.wake(), this.host.tell({ type: 'sent' })]);
+    await Promise.all([this.wake(), this.streams.tell({ type: 'sent' })]);
   }
 
   /** Where a GET with no Last-Event-ID starts: after what earlier ones were sent. */
   async #firstUnheard(): Promise<Position> {
     if (this.isLatest) return this.#position;
-    const { fields } = this.host;
+    const { fields } = this.streams;
     if (!hasListener(fields)) return parseEventId(fields.heard?.split(' ')[1]) ?? START;
     const page = await this.#log.read(Infinity).catch(() => undefined);
     return page ? { stream: page.epoch, cursor: page.last } : START;
@@ -133,7 +133,7 @@ export class GetStream {
     const { res } = visit;
     const { stream: name, cursor } = this.#position;
     openEventStream(res);
-    res.write(openingOf({ name, primed: this.host.primed }, cursor));
+    res.write(openingOf({ name, primed: this.streams.primed }, cursor));
 
     const view: Pick<Log, 'read' | 'watch'> = {
       read: async (after) => (after === Infinity ? NO_NEWS : this.#read()),
@@ -148,8 +148,8 @@ export class GetStream {
     if (this.#open?.pump !== pump) return;
     this.#open = undefined;
     const heard = `${listener} ${this.#position.stream}.${this.#position.cursor}`;
-    if (this.isLatest) void this.host.session.edit({ set: { heard } });
-    this.host.session.settle();
+    if (this.isLatest) void this.streams.session.edit({ set: { heard } });
+    this.streams.session.settle();
   }
 
   /**

@@ -8,7 +8,8 @@ import { Transport } from '../transport.js';
 import { chargeAllocation, type Visit } from '../visit.js';
 import type { Edit } from './record.js';
 import { SessionServer } from './session-server.js';
-import type { Session, SessionHost } from './session.js';
+import type { Session } from './session.js';
+import type { SessionTable } from './table.js';
 import { Tasks } from './tasks.js';
 
 /**
@@ -36,10 +37,10 @@ export class SessionServers {
   #rebuilding: Promise<SessionServer | Refusal> | undefined;
 
   constructor(
-    private readonly host: SessionHost,
+    private readonly table: SessionTable,
     private readonly session: Session,
   ) {
-    this.reuse = host.reuse && new SessionReuse(host.reuse, session.record);
+    this.reuse = table.reuse && new SessionReuse(table.reuse, session.record);
   }
 
   /** The one that has the session's slot, built or not. */
@@ -123,7 +124,7 @@ export class SessionServers {
     const old = (!goesOn && this.reuse?.removeAll()) || [];
     if (this.current) old.push(this.current);
     this.#state = state;
-    if (!state.server) this.host.slots.release(session);
+    if (!state.server) this.table.slots.release(session);
     session.streams.actFor(this.access);
     const closing = old.map((server) => server.close(reason));
     session.settle();
@@ -134,7 +135,7 @@ export class SessionServers {
   #seat(visit: Visit): SessionServer | Refusal {
     const { session, reuse, current } = this;
     if (session.ended) return SESSION_NOT_FOUND;
-    const eviction = this.host.slots.reserve(session, visit);
+    const eviction = this.table.slots.reserve(session, visit);
     if (eviction instanceof Refusal) return eviction;
     eviction?.victim.reportEviction(eviction.code);
     eviction?.victim.sleep('evicted');
@@ -154,19 +155,19 @@ export class SessionServers {
   }
 
   #unbuilt(access: Access): SessionServer {
-    const { host, session } = this;
-    const { core } = host.settings;
+    const { table, session } = this;
+    const { core } = table.settings;
     const tasks = new Tasks(core.now);
     const transport = new Transport(session.record.id, {
       send: (json) => session.streams.get.send(json),
       see: (message) => {
-        if (isListChange(message)) host.reuse?.listChanged();
+        if (isListChange(message)) table.reuse?.listChanged();
         else if (tasks.note(message)) session.use();
       },
       cutOff: () => core.draining,
       closed: () => this.current === server && session.sleep('closed'),
     });
-    const server = new SessionServer(host.builds.add(), transport, tasks, access);
+    const server = new SessionServer(table.builds.add(), transport, tasks, access);
     return server;
   }
 
@@ -179,7 +180,7 @@ export class SessionServers {
   }
 
   #fail(server: SessionServer, { req }: Visit, what: string, error: unknown): Refusal {
-    this.host.settings.core.warnings.fault('server_failed', what, error, req);
+    this.table.settings.core.warnings.fault('server_failed', what, error, req);
     if (this.current === server) this.session.sleep('failed');
     return SERVER_FAILED;
   }
@@ -187,7 +188,7 @@ export class SessionServers {
   async #rebuild(visit: Visit, handOver?: () => Edit): Promise<SessionServer | Refusal> {
     const { session } = this;
     const { record } = session;
-    const { settings } = this.host;
+    const { settings } = this.table;
     const expected = handOver ? this.access : visit.access;
     // To replace a reusable server was the router's choice, so the caller does not pay for it.
     const refusal = this.current && !handOver ? undefined : await chargeAllocation(settings, visit);

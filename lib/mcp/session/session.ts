@@ -1,30 +1,14 @@
 import type { DecisionCode } from '../../codes.js';
 import type { Caller } from '../../registry/caller.js';
-import type { McpSettings } from '../options.js';
 import type { Access } from '../pairing/access.js';
 import type { RpcNotification, RpcRequest, RpcResponse } from '../protocol.js';
-import type { Reuse } from '../reuse/reuse.js';
-import type { Builds, McpCloseReason } from '../server.js';
+import type { McpCloseReason } from '../server.js';
 import type { Visit } from '../visit.js';
-import type { DeliveredLogs } from './call-streams.js';
-import type { Endings } from './endings.js';
 import type { Edit, SessionRecord } from './record.js';
 import { SessionServers } from './servers.js';
 import type { SessionServer } from './session-server.js';
-import type { Slots } from './slots.js';
 import { SessionStreams } from './streams.js';
-
-/** Where a session gets its servers. */
-export interface SessionHost {
-  readonly settings: McpSettings;
-  readonly builds: Builds;
-  readonly reuse: Reuse | undefined;
-  readonly slots: Slots<Session>;
-  readonly delivered: DeliveredLogs;
-  readonly endings: Endings;
-  /** The session may no longer hold anything here. */
-  settle(session: Session): void;
-}
+import type { SessionTable } from './table.js';
 
 let uses = 0;
 
@@ -41,13 +25,13 @@ export class Session {
   readonly #waiting = new Set<RpcRequest>();
 
   constructor(
-    private readonly host: SessionHost,
+    private readonly table: SessionTable,
     readonly record: SessionRecord,
     /** Whom it last served. */
     public caller: Caller,
   ) {
-    this.streams = new SessionStreams(host, this);
-    this.servers = new SessionServers(host, this);
+    this.streams = new SessionStreams(table, this);
+    this.servers = new SessionServers(table, this);
     this.use();
   }
 
@@ -76,12 +60,13 @@ export class Session {
     return this.#usedAt;
   }
 
+  /** Orders uses that the clock cannot tell apart. */
   get useNumber(): number {
     return this.#useNumber;
   }
 
   use(): void {
-    this.#usedAt = this.host.settings.core.now();
+    this.#usedAt = this.table.settings.core.now();
     this.#useNumber = ++uses;
   }
 
@@ -98,7 +83,7 @@ export class Session {
   }
 
   settle(): void {
-    this.host.settle(this);
+    this.table.settle(this);
   }
 
   /** Stores an edit, and tells the instances that hold the session too. */
@@ -132,14 +117,14 @@ export class Session {
 
   /** Closes the server. The next request rebuilds it, if the router does that. */
   sleep(reason: McpCloseReason): void {
-    if (!this.host.settings.resurrects) void this.end(reason);
+    if (!this.table.settings.resurrects) void this.end(reason);
     else if (!this.ended) void this.servers.close(reason);
   }
 
   /** The session is gone for good, and it falls to this instance to tell the app. */
   async end(reason: McpCloseReason): Promise<void> {
     if (this.ended) return;
-    const { endings } = this.host;
+    const { endings } = this.table;
     endings.add(this, reason);
     await endings.tell(({ sessionId }) => sessionId === this.record.id, this.close(reason));
   }
@@ -155,7 +140,7 @@ export class Session {
     const { id: mcpSession, fields } = this.record;
     const { principal, tenant } = this.caller;
     const details = { part: 'mcp', action: 'evict', code, mcpSession } as const;
-    this.host.settings.core.decisions.report(details, {
+    this.table.settings.core.decisions.report(details, {
       principal,
       tenant,
       session: fields.session,

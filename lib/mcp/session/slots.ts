@@ -4,13 +4,7 @@ import { Crowd } from '../crowd.js';
 import type { McpSettings } from '../options.js';
 import { unavailable } from '../refusals.js';
 import type { Visit } from '../visit.js';
-
-export interface Occupant {
-  readonly busy: boolean;
-  readonly usedAt: number;
-  /** Orders uses that the clock cannot tell apart. */
-  readonly useNumber: number;
-}
+import type { Session } from './session.js';
 
 const LIMIT_CODES = {
   maxSessions: 'session_limit_reached',
@@ -29,19 +23,19 @@ const NO_PRINCIPAL = Symbol('no principal');
 /** Seats are counted by principal. Those that have none count together, in one of two groups. */
 type Group = string | typeof UNPAIRED | typeof NO_PRINCIPAL;
 
-interface Seat<Item> extends Pick<Caller, 'address'> {
-  item: Item;
+interface Seat extends Pick<Caller, 'address'> {
+  session: Session;
   kind: Visit['access']['kind'];
   group: Group;
 }
 
 /** The session that has given way, and the code of the limit that was reached. */
-type Eviction<Item> = { victim: Item; code: (typeof LIMIT_CODES)[Limit] };
+type Eviction = { victim: Session; code: (typeof LIMIT_CODES)[Limit] };
 
 /** The policy of who may hold a server, and who gives way. It closes nothing itself. */
-export class Slots<Item extends Occupant> {
-  readonly #seats = new Map<Item, Seat<Item>>();
-  readonly #groups = new Map<Group, Set<Seat<Item>>>();
+export class Slots {
+  readonly #seats = new Map<Session, Seat>();
+  readonly #groups = new Map<Group, Set<Seat>>();
 
   constructor(private readonly settings: McpSettings) {}
 
@@ -49,13 +43,13 @@ export class Slots<Item extends Occupant> {
     return this.#seats.size;
   }
 
-  /** Seats the item, in another's place if need be. A refused item keeps the slot that it had. */
-  reserve(item: Item, { caller, access }: Visit): Eviction<Item> | Refusal | undefined {
+  /** Seats the session, in another's place if need be. A refused session keeps the slot that it had. */
+  reserve(session: Session, { caller, access }: Visit): Eviction | Refusal | undefined {
     const { principal, address } = caller;
     const group: Group = access.kind === 'provisional' ? UNPAIRED : (principal ?? NO_PRINCIPAL);
-    const seat: Seat<Item> = { item, kind: access.kind, address, group };
-    const before = this.#seats.get(item);
-    this.release(item);
+    const seat: Seat = { session, kind: access.kind, address, group };
+    const before = this.#seats.get(session);
+    this.release(session);
     const limit = this.#limitReached(seat);
     const victim = limit && this.#victim(seat, limit);
     if (limit && !victim) {
@@ -68,28 +62,28 @@ export class Slots<Item extends Occupant> {
     return victim && { victim, code: LIMIT_CODES[limit] };
   }
 
-  release(item: Item): void {
-    const seat = this.#seats.get(item);
+  release(session: Session): void {
+    const seat = this.#seats.get(session);
     if (!seat) return;
-    this.#seats.delete(item);
+    this.#seats.delete(session);
     const own = this.#groups.get(seat.group)!;
     own.delete(seat);
     if (own.size === 0) this.#groups.delete(seat.group);
   }
 
-  #seat(seat: Seat<Item>): void {
-    this.#seats.set(seat.item, seat);
-    this.#groups.set(seat.group, (this.#groups.get(seat.group) ?? new Set<Seat<Item>>()).add(seat));
+  #seat(seat: Seat): void {
+    this.#seats.set(seat.session, seat);
+    this.#groups.set(seat.group, (this.#groups.get(seat.group) ?? new Set<Seat>()).add(seat));
   }
 
-  #limitReached({ group }: Seat<Item>): Limit | undefined {
+  #limitReached({ group }: Seat): Limit | undefined {
     const { settings } = this;
     const own = group === UNPAIRED ? 'maxUnauthenticatedSessions' : 'maxSessionsPerIdentity';
     if (group !== NO_PRINCIPAL && (this.#groups.get(group)?.size ?? 0) >= settings[own]) return own;
     return this.size >= settings.maxSessions ? 'maxSessions' : undefined;
   }
 
-  #victim({ group }: Seat<Item>, limit: Limit): Item | undefined {
+  #victim({ group }: Seat, limit: Limit): Session | undefined {
     const { core, resurrects, evictAfterIdleMs } = this.settings;
     if (limit === 'maxSessionsPerIdentity') return idlest(this.#seatsOf(group));
     if (group === UNPAIRED) return resurrects ? idlest(this.#seatsOf(UNPAIRED)) : undefined;
@@ -102,48 +96,45 @@ export class Slots<Item extends Occupant> {
     return this.#fromCrowd(unnamed) ?? this.#fromHeaviest();
   }
 
-  #seatsOf(group: Group): Iterable<Seat<Item>> {
+  #seatsOf(group: Group): Iterable<Seat> {
     return this.#groups.get(group) ?? [];
   }
 
   /** A few principals must not lock out the rest by opening sessions all the time. */
-  #fromHeaviest(): Item | undefined {
-    let found: Item | undefined;
+  #fromHeaviest(): Session | undefined {
+    let found: Session | undefined;
     let most = MODEST_SESSIONS + 1;
     for (const own of this.#groups.values()) {
-      const item = own.size >= most ? idlest(own, isRebuildable) : undefined;
-      if (!item || (found && own.size === most && found.useNumber < item.useNumber)) continue;
-      [found, most] = [item, own.size];
+      const session = own.size >= most ? idlest(own, isRebuildable) : undefined;
+      if (!session || (found && own.size === most && found.useNumber < session.useNumber)) continue;
+      [found, most] = [session, own.size];
     }
     return found;
   }
 
   /** Callers with no principal must not lock users out by keeping most of the slots in use. */
-  #fromCrowd(seats: Seat<Item>[]): Item | undefined {
+  #fromCrowd(seats: Seat[]): Session | undefined {
     const { maxSessions, maxSessionsPerIdentity } = this.settings;
     if (seats.length <= Math.max(maxSessions / 2, maxSessionsPerIdentity)) return undefined;
-    const crowd = new Crowd<Item>();
-    seats.sort(({ item: a }, { item: b }) => +a.busy - +b.busy || a.useNumber - b.useNumber);
-    for (const { item, address } of seats) crowd.add(item, address);
+    const crowd = new Crowd<Session>();
+    seats.sort(({ session: a }, { session: b }) => +a.busy - +b.busy || a.useNumber - b.useNumber);
+    for (const { session, address } of seats) crowd.add(session, address);
     return crowd.evict();
   }
 }
 
 /** A paired session would lose its token. */
-function isRebuildable({ kind }: Seat<Occupant>): boolean {
+function isRebuildable({ kind }: Seat): boolean {
   return kind === 'direct';
 }
 
 /** The least recently used that has nothing running. */
-function idlest<Item extends Occupant>(
-  seats: Iterable<Seat<Item>>,
-  matches?: (seat: Seat<Item>) => boolean,
-): Item | undefined {
-  let found: Item | undefined;
+function idlest(seats: Iterable<Seat>, matches?: (seat: Seat) => boolean): Session | undefined {
+  let found: Session | undefined;
   for (const seat of seats) {
-    const { item } = seat;
-    if (found && found.useNumber < item.useNumber) continue;
-    if (matches?.(seat) !== false && !item.busy) found = item;
+    const { session } = seat;
+    if (found && found.useNumber < session.useNumber) continue;
+    if (matches?.(seat) !== false && !session.busy) found = session;
   }
   return found;
 }

@@ -6,7 +6,8 @@ import type { McpCloseReason } from '../server.js';
 import { CallStreams } from './call-streams.js';
 import { GetStream } from './get-stream.js';
 import type { SessionFields } from './record.js';
-import type { Session, SessionHost } from './session.js';
+import type { Session } from './session.js';
+import type { SessionTable } from './table.js';
 
 /** What the instances that hold one session tell each other. */
 type SessionNews =
@@ -32,10 +33,10 @@ export class SessionStreams {
   #calls: CallStreams | undefined;
 
   constructor(
-    private readonly host: SessionHost,
+    private readonly table: SessionTable,
     readonly session: Session,
   ) {
-    const { settings } = host;
+    const { settings } = table;
     // With no record, no other instance can hold the session.
     if (settings.resurrects) this.#channel = new Channel(settings.core, `mcp:${session.record.id}`);
   }
@@ -49,7 +50,7 @@ export class SessionStreams {
   }
 
   get calls(): CallStreams {
-    return (this.#calls ??= new CallStreams(this, this.host.delivered));
+    return (this.#calls ??= new CallStreams(this, this.table.delivered));
   }
 
   /** A GET is open here, whether for the session's own stream or to resume a call's. */
@@ -72,7 +73,7 @@ export class SessionStreams {
 
   /** The log of that name, among those of the account that the session now acts for. */
   logAt(name: string): Log {
-    const { store, now } = this.host.settings.core;
+    const { store, now } = this.table.settings.core;
     const { owner, id } = this.session.record;
     return store.logs.at(owner, `mcp:${id}:${this.#secret}:${name}`, now);
   }
@@ -105,7 +106,7 @@ export class SessionStreams {
 
   /** A call's stream can be resumed elsewhere only through a store that other instances share. */
   async letGoOfReaders(): Promise<void> {
-    if (this.host.settings.core.store.shared) this.#calls?.letGoOfReaders();
+    if (this.table.settings.core.store.shared) this.#calls?.letGoOfReaders();
     await this.#get?.hangUp();
   }
 

@@ -17,7 +17,7 @@ import { hasListener } from './get-stream.js';
 import { REVIEW_MS, type SessionRecord } from './record.js';
 import { SessionRecords } from './records.js';
 import { subscriptionField, subscriptionsOf } from './session-server.js';
-import { Session, type SessionHost } from './session.js';
+import { Session } from './session.js';
 import { Slots } from './slots.js';
 
 /** What a sleeping session with an open stream takes beside its record and headers, as measured. */
@@ -27,8 +27,8 @@ const SESSIONS_PER_GROUP = 100;
 const MAX_GROUP_MS = 50;
 
 /** Which sessions this instance holds: how one is found, and when time or the app ends one. */
-export class SessionTable implements SessionHost {
-  readonly slots: Slots<Session>;
+export class SessionTable {
+  readonly slots: Slots;
   readonly records: SessionRecords;
   readonly delivered: DeliveredLogs;
   readonly endings: Endings;
