@@ -20,22 +20,35 @@ export interface PinLimits {
   all: number;
 }
 
+const MIB = 2 ** 20;
 export const REMOTE_MAX_COUNTERS = 100_000;
 
 /** With less, not even an empty log would fit. */
-export const logBytesOption = positiveInteger.min(1024);
+const logBytes = positiveInteger.min(1024);
+const counters = positiveInteger.min(2);
 
-/** As a remote store takes them. Where there is no default, a share has its part's own size. */
-export const sizeOptions = {
+/** Where there is no default, a share has the size that its part asks for. */
+export const remoteSizeOptions = {
   maxIdempotencyBytes: positiveInteger.optional(),
   maxTurnBytes: positiveInteger.optional(),
-  maxLogBytes: logBytesOption.default(128 * 2 ** 20),
-  maxCounters: positiveInteger.min(2).default(REMOTE_MAX_COUNTERS),
+  maxLogBytes: logBytes.default(128 * MIB),
+  maxCounters: counters.default(REMOTE_MAX_COUNTERS),
   maxHarnessSessions: positiveInteger.optional(),
 };
 
+/** All that these allow at once fits the 256 MB heap that Node gets in a container of 512 MB. */
+export const memorySizeOptions = {
+  maxIdempotencyBytes: positiveInteger.default(24 * MIB),
+  maxTurnBytes: positiveInteger.default(8 * MIB),
+  maxLogBytes: logBytes.default(24 * MIB),
+  maxCounters: counters.default(25_000),
+  maxHarnessSessions: positiveInteger.optional(),
+};
+/** The harness's share holds about 10,000 ordinary sessions. `maxHarnessSessions` replaces it. */
+export const MEMORY_SHARE_BYTES = { harness: 12 * MIB, calls: 2 * MIB, repeats: 2 * MIB };
+
 /** A share of few entries still has room for the largest of them. */
-const MIN_SCALED_BYTES = 4 * 2 ** 20;
+const MIN_SCALED_BYTES = 4 * MIB;
 
 /**
  * Opens each share once. Its size is the first of these that is given: the user's option, this

@@ -15,7 +15,7 @@ export interface LogContent {
   /** The memory that it takes. */
   readonly size: number;
   append(chunk: string | Uint8Array): void;
-  /** `from` lies between `first` and `last`. */
+  /** `from` is at least `first`, and less than `last`. */
   read(from: number): { chunks: Buffer[]; next: number };
 }
 
@@ -27,13 +27,6 @@ export class Bytes implements LogContent {
   readonly #blocks: Buffer[] = [];
 
   append(chunk: string | Uint8Array): void {
-    const at = this.last % PAGE_BYTES;
-    const end = at + Buffer.byteLength(chunk);
-    // A token is written straight into its block.
-    if (typeof chunk === 'string' && end > at && end <= PAGE_BYTES) {
-      this.last += this.#blockOf(end).write(chunk, at);
-      return;
-    }
     let rest = typeof chunk === 'string' ? Buffer.from(chunk) : chunk;
     while (rest.length > 0) {
       const used = this.last % PAGE_BYTES;
@@ -46,7 +39,6 @@ export class Bytes implements LogContent {
 
   /** Bytes are never rewritten, so a view of them stays true. */
   read(from: number) {
-    if (from === this.last) return { chunks: [], next: from };
     const start = from - (from % PAGE_BYTES);
     const next = Math.min(this.last, start + PAGE_BYTES);
     return {

@@ -1,7 +1,7 @@
 import * as z from 'zod';
 import { parseOptions, timerMs } from '../../options.js';
 import type { Store } from '../contract.js';
-import { shareOpener, sizeOptions, type StoreSizes } from '../sizes.js';
+import { remoteSizeOptions, shareOpener, type StoreSizes } from '../sizes.js';
 import { Bus } from './bus.js';
 import { driverFor, isRedisClient, type RedisClient } from './client.js';
 import { RedisCounters } from './counters.js';
@@ -30,7 +30,7 @@ const schema = z.strictObject({
     .regex(/^[^{}]*$/, 'expected no braces, since the store sets its own hash tags')
     .default('sessionward:'),
   timeoutMs: timerMs.default(500),
-  ...sizeOptions,
+  ...remoteSizeOptions,
 });
 
 /**
