@@ -1,8 +1,8 @@
 import { once } from 'node:events';
 import { pipeUIMessageStreamToResponse, streamText, toUIMessageStream } from 'ai';
-import { MockLanguageModelV4 } from 'ai/test';
 import express from 'express';
 import { idempotencyKey } from 'sessionward';
+import { twoPartModel } from './two-part-model.js';
 
 /** Keyed routes that stream. Each writes its first part, and the rest once it is `released`. */
 export function buildApp({ registry, report, released }) {
@@ -27,20 +27,12 @@ export function buildApp({ registry, report, released }) {
 
   let calls = 0;
   app.post('/chat', (req, res) => {
-    async function* parts() {
-      yield { type: 'text-start', id: 't' };
-      yield { type: 'text-delta', id: 't', delta: 'first words' };
-      await released;
-      yield { type: 'text-delta', id: 't', delta: 'last words' };
-      yield { type: 'text-end', id: 't' };
-      const usage = { inputTokens: { total: 1 }, outputTokens: { total: 4 } };
-      yield { type: 'finish', finishReason: { unified: 'stop' }, usage };
-    }
-    const model = new MockLanguageModelV4({
-      async doStream() {
+    const model = twoPartModel({
+      first: 'first words',
+      released,
+      onCall() {
         report('ran');
         if (++calls === 1 && req.body.overloaded) throw new Error('The provider is overloaded.');
-        return { stream: ReadableStream.from(parts()) };
       },
     });
     const { stream } = streamText({ model, prompt: 'Hello', onError: req.idempotency.release });

@@ -1,7 +1,7 @@
 import { pipeUIMessageStreamToResponse, streamText, toUIMessageStream } from 'ai';
-import { MockLanguageModelV4 } from 'ai/test';
 import express from 'express';
 import { turnGuard } from 'sessionward';
+import { twoPartModel } from './two-part-model.js';
 
 /** One chat in three protocols. Each answer has a first part, and the rest once it is `released`. */
 export function buildApp({ registry, report, released }) {
@@ -16,20 +16,12 @@ export function buildApp({ registry, report, released }) {
   app.post('/api/chat/:id/stop', turns.stop);
 
   app.post('/api/chat', turns, (req, res) => {
-    async function* parts() {
-      yield { type: 'text-start', id: 't' };
-      yield { type: 'text-delta', id: 't', delta: 'first words, ' };
-      await released;
-      yield { type: 'text-delta', id: 't', delta: 'last words' };
-      yield { type: 'text-end', id: 't' };
-      const usage = { inputTokens: { total: 1 }, outputTokens: { total: 4 } };
-      yield { type: 'finish', finishReason: { unified: 'stop' }, usage };
-    }
-    const model = new MockLanguageModelV4({
-      async doStream({ abortSignal }) {
+    const model = twoPartModel({
+      first: 'first words, ',
+      released,
+      onCall({ abortSignal }) {
         report('ran');
         abortSignal.addEventListener('abort', () => report('aborted'));
-        return { stream: ReadableStream.from(parts()) };
       },
     });
     const { stream } = streamText({ model, prompt: 'Hello', abortSignal: req.turn.signal });
