@@ -2,7 +2,7 @@ import { resolvePath } from './paths.js';
 import { isUnknown } from './shell/places.js';
 
 const TEMPORARY =
-  /^(?:(?:[a-z]:)?\/tmp|\/var\/(?:tmp|folders)|\/dev\/shm|[a-z]:\/(?:windows|users\/[^/]+\/appdata\/local)\/temp)\//;
+  /^(?:\/private)?(?:(?:[a-z]:)?\/tmp|\/var\/(?:tmp|folders)|\/dev\/shm|[a-z]:\/(?:windows|users\/[^/]+\/appdata\/local)\/temp)(?:\/|$)/i;
 const MAX_NAME_LENGTH = 120;
 
 /** The folder in which a session began, as one call sees it. */
@@ -29,7 +29,7 @@ export class Project {
 
   /** Whether a path lies in a temporary folder, and neither in the project nor around it. */
   isScratch(path: string): boolean {
-    if (!this.known || !TEMPORARY.test(comparable(path))) return false;
+    if (!this.known || !TEMPORARY.test(path)) return false;
     if (this.folder === undefined) return true;
     const [fixed] = comparable(path).split(/[*?[$]/, 1) as [string];
     return !this.contains(path) && !comparable(this.folder).startsWith(fixed);

@@ -73,7 +73,8 @@ export function pathTest(pattern: string, role: Role): StepTest {
     // The shell expands `.env*` to `.env` too, and `db/*` to all of `db`.
     const whole = withoutEnd(withoutEnd(path, '*'), '/');
     if (whole !== path && matches(whole, roots)) return 'yes';
-    return change.how === 'remove' && holders.some((holds) => holds(whole, roots)) ? 'yes' : 'no';
+    if (change.how === 'remove') for (const holds of holders) if (holds(whole, roots)) return 'yes';
+    return 'no';
   };
 }
 

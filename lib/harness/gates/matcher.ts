@@ -226,7 +226,8 @@ function fromFields(fields: Fields, role: Role): CompiledMatcher {
     if (step.change ? !seesChanges : kind === 'write' && call.used.acts !== 'write') return 'no';
     if (role === 'opens' && !mayOpen(step)) return 'no';
     const fit = test(step, call);
-    return fit !== 'no' && except.some((each) => exempts(each, step, call)) ? 'no' : fit;
+    if (fit !== 'no') for (const each of except) if (exempts(each, step, call)) return 'no';
+    return fit;
   }
 
   /** What only may be exempt is still blocked, and opens nothing. */

@@ -41,7 +41,10 @@ export function has({ options }: Arguments, names: RegExp): boolean {
 }
 
 export function valuesOf({ options }: Arguments, names: RegExp): string[] {
-  return options.flatMap(([name, value]) => (value !== undefined && names.test(name) ? value : []));
+  const values: string[] = [];
+  for (const [name, value] of options)
+    if (value !== undefined && names.test(name)) values.push(value);
+  return values;
 }
 
 /** The folders that `find` searches. They follow its few options, and end where its tests begin. */

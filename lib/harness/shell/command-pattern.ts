@@ -75,11 +75,12 @@ export class CommandPattern {
       if (isOption(word)) continue;
       const before = words[index - 1]!;
       const expands = EXPANSION.test(word) && !TAKES_PLACE.test(before);
-      const advanced = readings
-        .filter((matched) => expands || word === this.#operands[matched])
-        .map((matched) => matched + 1);
-      readings =
-        mayBeValue(before) || expands ? [...new Set([...readings, ...advanced])] : advanced;
+      const next = mayBeValue(before) || expands ? readings.slice() : [];
+      for (const matched of readings) {
+        const advances = expands || word === this.#operands[matched];
+        if (advances && !next.includes(matched + 1)) next.push(matched + 1);
+      }
+      readings = next;
     }
     return readings.includes(this.#operands.length);
   }

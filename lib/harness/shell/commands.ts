@@ -15,7 +15,7 @@ import {
 } from './status.js';
 import { looseWords, programOf } from './words.js';
 import { unwrap, type Wrapped } from './wrappers.js';
-import { type Change, changesBy, writesAmong } from './writes.js';
+import { type Change, changesBy, NO_CHANGES, writesAmong } from './writes.js';
 
 const MAX_COMMANDS = 10_000;
 const TOO_MANY_COMMANDS = new Refusal(
@@ -79,8 +79,10 @@ export function commandsOf(line: string, shell: Shell): ShellCommand[] | Refusal
   return commands;
 }
 
-function partsOf({ prefix, name, suffix }: Command) {
-  return name ? [...prefix, name, ...suffix] : [...prefix, ...suffix];
+function childrenOf(node: SyntaxNode): SyntaxNode[] {
+  const children: SyntaxNode[] = [];
+  forEachChild(node, (child) => children.push(child));
+  return children;
 }
 
 class LineReader {
@@ -101,8 +103,11 @@ class LineReader {
     this.#failures = shell.ignoresErrexit ? { ...LENIENT, inCondition: true } : LENIENT;
   }
 
-  readScript(text: string, proven: boolean, depth: number): void {
-    if (this.#affords(costToParse(text, this.allowance))) this.#visit(parse(text), proven, depth);
+  /** `newShell` is how a shell that is started for it treats failures. */
+  readScript(text: string, proven: boolean, depth: number, newShell?: Failures): void {
+    if (!this.#affords(costToParse(text, this.allowance))) return;
+    if (newShell) this.#visitApart(parse(text), proven, depth, newShell);
+    else this.#visit(parse(text), proven, depth);
   }
 
   addUnparsed(text: string): void {
@@ -134,7 +139,7 @@ class LineReader {
       case 'Pipeline':
         return this.#visitPipeline(node, proven, depth);
       case 'Subshell':
-        return this.#apart(() => this.#visit(node.body, proven, depth));
+        return this.#visitApart(node.body, proven, depth);
       case 'BraceGroup':
         return this.#visit(node.body, proven, depth);
       case 'Redirected': {
@@ -163,20 +168,20 @@ class LineReader {
         break;
     }
     const before = this.#failures;
-    forEachChild(node, (child) => this.#visit(child, false, depth));
+    for (const child of childrenOf(node)) this.#visit(child, false, depth);
     this.#keepOnly(before);
   }
 
   #visitText(node: SyntaxNode, depth: number): void {
     if (depth >= MAX_DEPTH) this.complete = false;
-    else this.#apart(() => forEachChild(node, (child) => this.#visit(child, false, depth + 1)));
+    else for (const part of childrenOf(node)) this.#visitApart(part, false, depth + 1);
   }
 
   #visitStatements(statements: readonly Statement[], proven: boolean, depth: number): void {
     for (let index = 0; index < statements.length; index++) {
       const { command, background } = statements[index]!;
       const decides = index === statements.length - 1 || stopsOnFailure(command, this.#failures);
-      if (background) this.#apart(() => this.#visit(command, false, depth));
+      if (background) this.#visitApart(command, false, depth);
       else this.#visit(command, proven && decides, depth);
     }
   }
@@ -188,9 +193,9 @@ class LineReader {
     const firstProven = lastOr < 0 ? 0 : lastOr + 2;
     const { inCondition } = this.#failures;
     let certain = this.#failures;
-    for (const [index, command] of commands.entries()) {
+    for (let index = 0; index < commands.length; index++) {
       this.#setCondition(inCondition || index < commands.length - 1);
-      this.#visit(command, proven && index >= firstProven, depth);
+      this.#visit(commands[index]!, proven && index >= firstProven, depth);
       if (index === 0) certain = this.#failures;
       else if (operators[index - 1] === '||' || operators[index] === '||') this.#keepOnly(certain);
     }
@@ -201,9 +206,8 @@ class LineReader {
     const decides = proven && !prefixes.some(({ type }) => type === 'Negation');
     const { pipefail } = this.#failures;
     const outer = this.#source;
-    for (const [index, command] of commands.entries()) {
-      const counts = decides && (pipefail || index === commands.length - 1);
-      this.#apart(() => this.#visit(command, counts, depth));
+    for (const command of commands) {
+      this.#visitApart(command, decides && (pipefail || command === commands.at(-1)), depth);
       this.#source = this.commands.at(-1);
     }
     this.#source = outer;
@@ -212,14 +216,15 @@ class LineReader {
   #visitCommand(node: Command, proven: boolean, depth: number): void {
     const words: string[] = [];
     let redirects: Redirection[] | undefined;
-    for (const part of partsOf(node)) {
+    const { prefix, name, suffix } = node;
+    for (const part of name ? [...prefix, name, ...suffix] : [...prefix, ...suffix]) {
       this.#visit(part, false, depth);
       if (part.type === 'Word') words.push(part.value);
       else if (part.type !== 'Assignment') (redirects ??= []).push(part);
       else {
         if (words.length > 0) words.push(part.text);
         // Before a command, it is set for that command alone, and not for its words.
-        const lasts = words.length > 0 || !node.name;
+        const lasts = words.length > 0 || !name;
         const value = part.value.type === 'Word' && !part.append ? part.value.value : undefined;
         if (lasts) this.#places.assign(part.name, value);
       }
@@ -257,11 +262,7 @@ class LineReader {
       return;
     }
     const { script, newShell } = wrapped;
-    if (!newShell) return this.readScript(script, counts, depth);
-    this.#apart(() => {
-      this.#failures = failuresAfter(newShell, LENIENT);
-      this.readScript(script, counts, depth);
-    });
+    this.readScript(script, counts, depth, newShell && failuresAfter(newShell, LENIENT));
   }
 
   #push(program: string, words: string[], proven: boolean): ShellCommand {
@@ -271,7 +272,7 @@ class LineReader {
       form: 'simple',
       proven,
       folder: this.#places.folder,
-      changes: [],
+      changes: NO_CHANGES,
       parent: undefined,
       source: this.#source,
       stdin: undefined,
@@ -287,10 +288,11 @@ class LineReader {
   }
 
   /** In a subshell, whose folder and options end with it. */
-  #apart(visit: () => void): void {
+  #visitApart(node: SyntaxNode, proven: boolean, depth: number, inside = this.#failures): void {
     const { folder, pushed } = this.#places;
     const failures = this.#failures;
-    visit();
+    this.#failures = inside;
+    this.#visit(node, proven, depth);
     this.#places.folder = folder;
     this.#places.pushed = pushed;
     this.#failures = failures;

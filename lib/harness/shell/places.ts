@@ -71,16 +71,18 @@ export class Places {
 
   /** Gives each change its full path, and leaves out those that go to a device. */
   place(changes: Change[]): Change[] {
+    if (changes.length === 0) return changes;
     const placed: Change[] = [];
     for (const change of changes) {
       const { path } = change;
       if (path === '/dev/null') continue;
       if (!this.#searched || !path.includes('{}')) this.#placeOne(change, path, placed);
       else {
+        const at = path.indexOf('{}');
         for (const folder of this.#searched) {
           this.#placeOne(
             change,
-            path.replace('{}', () => `${folder}/$found`),
+            `${path.slice(0, at)}${folder}/$found${path.slice(at + 2)}`,
             placed,
           );
         }

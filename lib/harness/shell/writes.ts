@@ -28,7 +28,7 @@ interface Writer {
   changes?: (args: Arguments) => Change[];
 }
 
-const NONE: Change[] = [];
+export const NO_CHANGES: Change[] = [];
 const HERE: Change[] = [{ how: 'within', path: '.' }];
 const REHEARSAL = /^(?:--help|--version|--dry-run|-WhatIf)$/i;
 const SED_SCRIPT = /^-[nErsuz]*[ef]$|^--(?:expression|file)$/;
@@ -190,7 +190,7 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
     }
     writer = WRITERS.get(`${name}:${words[first++]}`);
   }
-  if (!writer) return NONE;
+  if (!writer) return NO_CHANGES;
 
   const { valued, needs, unless, changes = written } = writer;
   const args = argumentsOf(words.slice(first), valued, stdin);
