@@ -78,6 +78,8 @@ test.each([
   ['npm -C packages/a test -w ../../../other', false],
   ['npm test -w packages/a -w @app/b', true],
   ['npm test -- -w "$workers"', true],
+  ['npm test --manifest-path ../other/Cargo.toml', false],
+  ['uv --directory ../other run npm test', false],
   ['env -C ../other npm test', false],
   ['uv run --directory ../other timeout 60 npm test', false],
   ['env -C packages/a npm test', true],

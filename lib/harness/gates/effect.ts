@@ -31,7 +31,7 @@ const PREFERENCE: Run['needs'][] = [
 ];
 /** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
 const MAX_WRAPPER_WORDS = 16;
-const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory))(?:=(.*))?$/s;
+const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory|manifest-path))(?:=(.*))?$/s;
 const NPM_WORKSPACE = /^(?:-w|--workspace)(?:=(.*))?$/s;
 const PNPM_FILTER = /^(?:-F|--filter)(?:=(.*))?$/s;
 /** These take a package's name or its folder. A name passes for a folder in the project. */

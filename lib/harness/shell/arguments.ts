@@ -1,6 +1,8 @@
 /** PowerShell's name for what is otherwise a command's first operand. */
 const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
-const ONE_BRACE_LIST = /^([^{}$]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
+/** The options of Git and of package managers that come before a subcommand, and take a value. */
+const LEADING_VALUED =
+  /^-[CcFw]$|^--(?:git-dir|work-tree|namespace|prefix|cwd|dir|directory|project|filter|workspace)$/;
 
 export interface Arguments {
   words: string[];
@@ -22,10 +24,8 @@ export function argumentsOf(
   for (let index = 0; index < words.length; index++) {
     const word = words[index]!;
     if (args.beforeDashes !== undefined || word.length < 2 || !word.startsWith('-')) {
-      const [, start, list, end] = (word.includes('{') && ONE_BRACE_LIST.exec(word)) || [];
       // macOS wants an empty word after `sed -i`.
-      if (list) args.operands.push(...list.split(',').map((item) => start + item + end));
-      else if (word !== '') args.operands.push(word);
+      if (word !== '') args.operands.push(word);
     } else if (word === '--') args.beforeDashes = args.operands.length;
     else if (CMDLET_PATH.test(word) && !valued?.test(word)) {
       args.operands.unshift(words[++index] ?? '.');
@@ -34,6 +34,17 @@ export function argumentsOf(
     } else args.options.push([word, valued?.test(word) ? words[++index] : undefined]);
   }
   return args;
+}
+
+/** Where a command's subcommand stands, as `exec` does in `pnpm --filter web exec`. */
+export function subcommandAt(program: string, words: string[]): number {
+  let index = 1;
+  for (; /^[-+]/.test(words[index] ?? ''); index++) {
+    // To pnpm, `-w` is the workspace's root, and `-c` asks for a shell.
+    const isFlag = program === 'pnpm' && /^-[wc]$/.test(words[index]!);
+    if (!isFlag && LEADING_VALUED.test(words[index]!)) index++;
+  }
+  return index;
 }
 
 export function has({ options }: Arguments, names: RegExp): boolean {

@@ -3,7 +3,7 @@ import { EXPANSION, isOption, looseWords, programOf } from './words.js';
 
 const SHORT_OPTIONS = /^-[a-z]+$/i;
 /** With one of these, a command succeeds and does none of its work. */
-const REHEARSAL = /^(?:--help|--version|--dry-run)$/;
+const REHEARSAL = /^--(?:help|version|dry-run|collect-only|co|no-run|listTests)$/;
 /** How the usual tools are told where to work. */
 const TAKES_PLACE =
   /^(?:-C|--(?:prefix|cwd|dir|directory|filter|workspace|git-dir|work-tree|context|namespace))$/;

@@ -11,9 +11,11 @@ import {
   failuresAfter,
   forgesStatus,
   LENIENT,
+  onlyCertain,
   stopsOnFailure,
+  withCondition,
 } from './status.js';
-import { looseWords, programOf } from './words.js';
+import { braceExpansionOf, looseWords, programOf } from './words.js';
 import { unwrap, type Wrapped } from './wrappers.js';
 import { type Change, changesBy, NO_CHANGES, writesAmong } from './writes.js';
 
@@ -100,7 +102,7 @@ class LineReader {
     private allowance: number,
   ) {
     this.#places = new Places(shell.folder, shell.project);
-    this.#failures = shell.ignoresErrexit ? { ...LENIENT, inCondition: true } : LENIENT;
+    this.#failures = withCondition(LENIENT, shell.ignoresErrexit);
   }
 
   /** `newShell` is how a shell that is started for it treats failures. */
@@ -169,7 +171,7 @@ class LineReader {
     }
     const before = this.#failures;
     for (const child of childrenOf(node)) this.#visit(child, false, depth);
-    this.#keepOnly(before);
+    this.#failures = onlyCertain(this.#failures, before);
   }
 
   #visitText(node: SyntaxNode, depth: number): void {
@@ -194,12 +196,14 @@ class LineReader {
     const { inCondition } = this.#failures;
     let certain = this.#failures;
     for (let index = 0; index < commands.length; index++) {
-      this.#setCondition(inCondition || index < commands.length - 1);
+      this.#failures = withCondition(this.#failures, inCondition || index < commands.length - 1);
       this.#visit(commands[index]!, proven && index >= firstProven, depth);
       if (index === 0) certain = this.#failures;
-      else if (operators[index - 1] === '||' || operators[index] === '||') this.#keepOnly(certain);
+      else if (operators[index - 1] === '||' || operators[index] === '||') {
+        this.#failures = onlyCertain(this.#failures, certain);
+      }
     }
-    this.#keepOnly(certain);
+    this.#failures = onlyCertain(this.#failures, certain);
   }
 
   #visitPipeline({ commands, prefixes }: Pipeline, proven: boolean, depth: number): void {
@@ -219,8 +223,11 @@ class LineReader {
     const { prefix, name, suffix } = node;
     for (const part of name ? [...prefix, name, ...suffix] : [...prefix, ...suffix]) {
       this.#visit(part, false, depth);
-      if (part.type === 'Word') words.push(part.value);
-      else if (part.type !== 'Assignment') (redirects ??= []).push(part);
+      if (part.type === 'Word') {
+        const expanded = part.text.includes('{') && braceExpansionOf(part);
+        if (expanded) words.push(...expanded);
+        else words.push(part.value);
+      } else if (part.type !== 'Assignment') (redirects ??= []).push(part);
       else {
         if (words.length > 0) words.push(part.text);
         // Before a command, it is set for that command alone, and not for its words.
@@ -237,6 +244,7 @@ class LineReader {
   #add(words: string[], input: string | undefined, proven: boolean, depth: number): void {
     const stdin = this.#affords(input?.length ?? 0) ? input : undefined;
     const program = programOf(words[0] ?? '');
+    if (this.#places.isUnread(words[0] ?? '')) this.complete = false;
     if (forgesStatus(program, words)) this.statusForged = true;
     const command = this.#push(program, words, proven);
     command.stdin = stdin;
@@ -296,21 +304,5 @@ class LineReader {
     this.#places.folder = folder;
     this.#places.pushed = pushed;
     this.#failures = failures;
-  }
-
-  /** Forgets the options that were switched on by a command that may not have run. */
-  #keepOnly(certain: Failures): void {
-    const { errexit, pipefail, inCondition } = this.#failures;
-    if (certain === this.#failures) return;
-    this.#failures = {
-      errexit: errexit && certain.errexit,
-      pipefail: pipefail && certain.pipefail,
-      inCondition,
-    };
-  }
-
-  #setCondition(inCondition: boolean): void {
-    if (inCondition !== this.#failures.inCondition)
-      this.#failures = { ...this.#failures, inCondition };
   }
 }

@@ -69,6 +69,13 @@ export class Places {
     (this.#variables ??= new Map()).set(name, usable ? value : undefined);
   }
 
+  /** Whether a word is a variable that the line has set to what is not kept, such as several words. */
+  isUnread(word: string): boolean {
+    const variables = this.#variables;
+    const name = variables && /^\$\{?(\w+)(?:\[@\])?\}?$/.exec(word)?.[1];
+    return !!name && variables.has(name) && variables.get(name) === undefined;
+  }
+
   /** Gives each change its full path, and leaves out those that go to a device. */
   place(changes: Change[]): Change[] {
     if (changes.length === 0) return changes;

@@ -28,6 +28,22 @@ export function failuresAfter(words: string[], before: Failures): Failures {
   return { ...before, errexit, pipefail };
 }
 
+export function withCondition({ errexit, pipefail }: Failures, inCondition: boolean): Failures {
+  return { errexit, pipefail, inCondition };
+}
+
+/** Forgets the options that were switched on by a command that may not have run. */
+export function onlyCertain(
+  { errexit, pipefail, inCondition }: Failures,
+  certain: Failures,
+): Failures {
+  return {
+    errexit: errexit && certain.errexit,
+    pipefail: pipefail && certain.pipefail,
+    inCondition,
+  };
+}
+
 /** Whether the shell exits when this statement fails. */
 export function stopsOnFailure(node: Statement['command'], failures: Failures): boolean {
   if (node.type === 'AndOr') return endsInExit(node);

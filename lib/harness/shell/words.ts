@@ -1,5 +1,18 @@
+import type { Word } from 'unbash';
+
 /** A word with one of these may stand for any other. */
 export const EXPANSION = /[$`]/;
+const ONE_BRACE_LIST = /^([^{}]{0,200})\{([^{},]{0,50}(?:,[^{},]{0,50}){1,7})\}([^{}]{0,200})$/;
+
+/** The words that one short list in braces stands for: `a.js` and `a.ts` for `a.{js,ts}`. */
+export function braceExpansionOf({ value, parts }: Word): string[] | undefined {
+  if (!parts?.some(({ type }) => type === 'BraceExpansion')) return undefined;
+  const [, start, list, end] = ONE_BRACE_LIST.exec(value) ?? [];
+  return list
+    ?.split(',')
+    .map((item) => start + item + end)
+    .filter(Boolean);
+}
 
 /** The program that a command's first word names: `git` for `/usr/bin/git`, `Git.exe` and `git@2`. */
 export function programOf(word: string): string {

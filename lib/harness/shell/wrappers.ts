@@ -1,3 +1,5 @@
+import { subcommandAt } from './arguments.js';
+
 /** What a command runs in its turn. `keepsStatus`: its success means that of what it ran. */
 export type Wrapped =
   | { form: 'commands'; commands: string[][]; keepsStatus: boolean }
@@ -33,6 +35,7 @@ const PREFIXES = new Map<string, Prefix>(
     'bundle exec': {},
     bunx: NPX,
     command: { inert: /^-p?[vV]/ },
+    'direnv exec': { operands: 1 },
     doas: { valued: /^-[a-z]*[uC]$/, losesStatus: /^-[CL]/ },
     env: {
       valued: /^-[i0v]*[uCaP]$|^--(?:unset|chdir|argv0)$/,
@@ -44,6 +47,7 @@ const PREFIXES = new Map<string, Prefix>(
     'npm exec': NPX,
     'npm x': NPX,
     npx: NPX,
+    'pipenv run': {},
     'pnpm dlx': NPX,
     'pnpm exec': NPX,
     'poetry run': {},
@@ -77,12 +81,21 @@ const ASSIGNMENT = /^\w+=/;
 export function unwrap(program: string, words: string[], stdin?: string): Wrapped | undefined {
   const prefix = PREFIXES.get(program);
   if (prefix) return afterPrefix(prefix, words);
-  const subcommand = HAS_SUBCOMMANDS.has(program) && PREFIXES.get(`${program} ${words[1]}`);
-  if (subcommand) return afterPrefix(subcommand, words.slice(1));
+  if (HAS_SUBCOMMANDS.has(program)) {
+    const at = subcommandAt(program, words);
+    const subcommand = PREFIXES.get(`${program} ${words[at]}`);
+    if (!subcommand) return undefined;
+    const leading = words.slice(1, at);
+    if (leading.some((word) => subcommand.opaque?.test(word))) return { form: 'unknown' };
+    return afterPrefix(subcommand, words.slice(at));
+  }
   if (BOURNE_SHELLS.has(program)) return shellScript(words, stdin);
   if (OTHER_RUNNERS.has(program)) return { form: 'unknown' };
   if (program === 'find') return findActions(words);
-  if (program === 'trap') return { form: 'script', script: words[1] ?? '', keepsStatus: false };
+  if (program === 'trap') {
+    // It runs later, so a `cd` in it does not move the rest of the line.
+    return { form: 'script', script: words[1] ?? '', keepsStatus: false, newShell: [] };
+  }
   if (program !== 'eval') return undefined;
   return { form: 'script', script: words.slice(1).join(' '), keepsStatus: true };
 }

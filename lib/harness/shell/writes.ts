@@ -5,6 +5,7 @@ import {
   has,
   madeByMktemp,
   startsOfFind,
+  subcommandAt,
   valuesOf,
 } from './arguments.js';
 import { filesWrittenBy } from './inline-scripts.js';
@@ -34,11 +35,11 @@ const REHEARSAL = /^(?:--help|--version|--dry-run|-WhatIf)$/i;
 const SED_SCRIPT = /^-[nErsuz]*[ef]$|^--(?:expression|file)$/;
 const PERL_SCRIPT = /^-[\dalnpsw]*[eE]$/;
 const AWK_SCRIPT = /^-f$|^--file$/;
-const TARGET_FOLDER = /^-t$|^--target-directory$/;
-const NEW_BRANCH = /^-[bBcC]$|^--(?:orphan|create)$/;
+const TARGET_FOLDER = /^-[a-z]*t$|^--target-directory$/;
+const COPY_VALUED = /^-[a-z]*[tS]$|^--target-directory$/;
+const NEW_BRANCH = /^-q?[bBcC]$|^--(?:orphan|create)$/;
 const PATCH_REPORT = /^--(?:check|stat|numstat|summary)$/;
 const CMDLET_VALUE = /^-(?:Value|Encoding|ItemType|Type|ErrorAction|InputObject|Filter)$/i;
-const GIT_VALUED = /^-[Cc]$|^--(?:git-dir|work-tree|namespace)$/;
 /** `./...` is how Go names all the packages under a folder. */
 const WHOLE_FOLDER = /^\.\/?$|\.\.\.$/;
 const REMOTE = /^[^/\\:$]{2,}:/;
@@ -66,10 +67,10 @@ const FILE_TOOLS = tableOf({
   'tee sponge': {
     changes: ({ operands }) => operands.map((path) => ({ how: 'write', path, output: true })),
   },
-  'cp ln': { valued: /^-[tS]$/, changes: copied },
+  'cp ln': { valued: COPY_VALUED, changes: copied },
   install: { valued: /^-[tmogS]$/, unless: /^-d$/, changes: copied },
   rsync: { valued: /^-e$|^--(?:ex|in)clude$/, unless: /^-[a-z]*n/, changes: copied },
-  mv: { valued: /^-[tS]$/, changes: moved },
+  mv: { valued: COPY_VALUED, changes: moved },
   'set-content add-content clear-content new-item out-file tee-object': cmdlet('write'),
   'remove-item del': cmdlet('remove'),
   'copy-item': { valued: CMDLET_VALUE, changes: copied },
@@ -97,7 +98,7 @@ const OTHER_TOOLS = tableOf({
     changes: ({ operands }) =>
       operands.flatMap((word) => (word.startsWith('of=') ? each('write', [word.slice(3)]) : [])),
   },
-  sort: savesTo(/^-o$|^--output$/),
+  sort: savesTo(/^-[fnruV]*o$|^--output$/),
   curl: savesTo(/^-[fsSLk]*o$|^--output$/),
   wget: savesTo(/^-q?O$|^--output-document$/),
   find: { needs: /^-delete$/, changes: ({ words }) => each('within', startsOfFind(words)) },
@@ -106,7 +107,7 @@ const OTHER_TOOLS = tableOf({
     changes: ({ words }) => each('write', [madeByMktemp(words)]),
   },
 
-  'python python2 python3 py': inline(/^-c$/),
+  'python python2 python3 py': inline(/^-[BEIsSu]*c$/),
   'node bun tsx': inline(/^-[ep]$|^-pe$|^--(?:eval|print)$/),
   php: inline(/^-r$/),
 
@@ -139,6 +140,7 @@ const OTHER_TOOLS = tableOf({
       /^(?:list|show|drop|clear|create|store)$/.test(operands[0] ?? '') ? [] : HERE,
   },
   'git:submodule': { changes: ({ operands }) => (operands[0] === 'update' ? HERE : []) },
+  'gh:pr': { changes: ({ operands }) => (operands[0] === 'checkout' ? HERE : []) },
   'git:rm': { ...removes, unless: /^--cached$|^-n$/ },
   'git:mv': { unless: /^-n$/, changes: moved },
 });
@@ -176,7 +178,8 @@ const LAUNCHERS = new Set(['yarn', 'pnpm', 'bun', 'python', 'python3', 'py']);
 export function changesBy(program: string, words: string[], stdin?: string): Change[] {
   const name = program.startsWith('python3.') ? 'python3' : program;
   if (LAUNCHERS.has(name)) {
-    const rest = words.slice(words[1] === '-m' || words[1] === 'run' ? 2 : 1);
+    const at = subcommandAt(name, words);
+    const rest = words.slice(at + (words[at] === 'workspace' ? 2 : words[at] === 'run' ? 1 : 0));
     const launched = FORMATTERS.has(rest[0]!) || FORMATTERS.has(`${rest[0]}:${rest[1]}`);
     if (launched) return changesBy(rest[0]!, rest);
   }
@@ -184,10 +187,9 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
   let first = 1;
   let folder: string | undefined;
   if (HAS_SUBCOMMANDS.has(name)) {
-    for (; /^[-+]/.test(words[first] ?? ''); first++) {
-      if (words[first] === '-C') folder = words[first + 1];
-      if (GIT_VALUED.test(words[first]!)) first++;
-    }
+    first = subcommandAt(name, words);
+    const option = words.lastIndexOf('-C', first);
+    if (option > 0) folder = words[option + 1];
     writer = WRITERS.get(`${name}:${words[first++]}`);
   }
   if (!writer) return NO_CHANGES;
@@ -227,17 +229,18 @@ function afterScript(args: Arguments, scriptOption: RegExp): Change[] {
 }
 
 function sourcesOf(args: Arguments): string[] {
-  return args.operands.slice(0, has(args, TARGET_FOLDER) ? undefined : -1);
+  return args.operands.slice(0, valuesOf(args, TARGET_FOLDER).length > 0 ? undefined : -1);
 }
 
 function copied(args: Arguments): Change[] {
   const sources = sourcesOf(args);
-  const [target = args.operands.at(-1)] = valuesOf(args, TARGET_FOLDER);
+  const [folder] = valuesOf(args, TARGET_FOLDER);
+  const target = folder ?? args.operands.at(-1);
   if (target === undefined || sources.length === 0) return each('within', target ? [target] : []);
   if (REMOTE.test(target)) return [];
   const names = sources.map((source) => source.split(/[\\/]/).findLast(Boolean) ?? '.');
   const inside = under(target, each('write', names));
-  if (has(args, TARGET_FOLDER) || sources.length > 1 || /[\\/.]$/.test(target)) return inside;
+  if (folder !== undefined || sources.length > 1 || /[\\/.]$/.test(target)) return inside;
   // A name with no dot may be a file's or a folder's.
   const isFile = target.includes('.', target.lastIndexOf('/') + 1);
   return each('write', [target]).concat(isFile ? [] : inside);
