@@ -252,8 +252,9 @@ describeEachStore(({ open, now, pass }) => {
     }
 
     expect((await there('k', BOB).read(Infinity))?.state).toBe('open');
-    const alices = await Promise.all(numbers(0, 9).map((key) => there(key).read(Infinity)));
-    expect(alices.filter(Boolean)).toHaveLength(6);
+    // A writer's own instance serves its copy until it hears of the eviction.
+    const alices = () => Promise.all(numbers(0, 9).map((key) => there(key).read(Infinity)));
+    await until(async () => (await alices()).filter(Boolean).length === 6);
   });
 
   test('an open log of events keeps no more than 4 kB once a full store has trimmed it', async () => {
