@@ -1,12 +1,13 @@
 import * as z from 'zod';
 import { Sessions } from './harness/sessions.js';
-import { callback, parseOptions, timerMs } from './options.js';
+import { callback, parseOptions, positiveInteger, timerMs } from './options.js';
 import { UNKNOWN_ADDRESS } from './registry/address.js';
 import { budgetOwnerOf, type Caller, type CallerLike, type Identify } from './registry/caller.js';
 import { Core, type Snapshot } from './registry/core.js';
 import { ANONYMOUS } from './registry/credentials.js';
 import type { DecisionListener } from './registry/decisions.js';
 import { cores, type Registry, setDefaultRegistry } from './registry/registry.js';
+import { DEFAULT_MAX_RUNNING_BYTES, RunningWork } from './registry/running-work.js';
 import type { Store } from './store/contract.js';
 import { memoryStore } from './store/memory/index.js';
 
@@ -20,6 +21,11 @@ export interface RegistryOptions {
   identify?: Identify;
   /** Where state is kept. Default: `memoryStore()`. */
   store?: Store;
+  /**
+   * How much of the heap running writes, turns and MCP calls, and open streams, may hold between
+   * them. Default: a sixth of the heap, and at least 44 MiB.
+   */
+  maxRunningBytes?: number;
   /** The clock, in milliseconds. Default: `Date.now`. */
   now?: () => number;
 }
@@ -32,6 +38,7 @@ const schema = z.strictObject({
       'expected the result of memoryStore() or redisStore()',
     )
     .optional(),
+  maxRunningBytes: positiveInteger.min(2 ** 20).default(DEFAULT_MAX_RUNNING_BYTES),
   now: callback<() => number>().optional(),
 });
 
@@ -51,7 +58,7 @@ const closeSchema = z.strictObject({
 export function createRegistry(options?: RegistryOptions): Registry {
   const settings = parseOptions('createRegistry', schema, options);
   const { store = memoryStore(), now = () => Date.now(), identify } = settings;
-  const core = new Core(store, now, identify);
+  const core = new Core(store, now, new RunningWork(settings.maxRunningBytes), identify);
   const harnessSessions = core.part(Sessions);
   const callerOf = (source: CallerLike) => core.callers.callerOf(source);
   let closing: Promise<void> | undefined;

@@ -35,10 +35,13 @@ test.each([
     },
   ],
 ])("an address's %s do not push out a principal's", async (_, listen) => {
-  const { url, router, built } = await setUp({ maxSessions: 1 });
+  const context = testRegistry({ maxRunningBytes: 2 ** 20 });
+  const { url, router, built } = await setUp({ context, maxSessions: 1 });
   const own = await listen(url, ann);
   await built[0].server.close();
-  for (let count = 0; count < 42; count += 1) await listen(url);
+  const first = await listen(url);
+  for (let count = 0; count < 85; count += 1) await listen(url);
+  await first.rest();
   await router.notify.toolsChanged();
   expect((await own.next()).method).toBe('notifications/tools/list_changed');
 });

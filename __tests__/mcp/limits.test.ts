@@ -1,6 +1,7 @@
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { expect, test } from '@jest/globals';
+import { testRegistry } from '../support/registry.js';
 import { buildServer } from './support/servers.js';
 import { bearer, login, MINUTE, setUp, verifyToken } from './support/router.js';
 import {
@@ -149,12 +150,13 @@ test('a GET stream pins nothing, and stays open while its session sleeps', async
 });
 
 test("sleeping sessions' streams are capped, oldest closed first", async () => {
-  const { url, router } = await setUp({ maxSessions: 1 });
+  const context = testRegistry({ maxRunningBytes: 2 ** 20 });
+  const { url, router } = await setUp({ context, maxSessions: 1 });
   const streams = [];
-  for (let count = 0; count < 42; count += 1) streams.push(await (await open(url)).listen());
+  for (let count = 0; count < 85; count += 1) streams.push(await (await open(url)).listen());
   await router.notify.toolsChanged();
   expect(await streams[0].next()).toBeUndefined();
-  expect(await streams[1].next()).toBeDefined();
+  expect(await streams[20].next()).toBeDefined();
 });
 
 test('an idle session is closed with no request to prompt it', async () => {

@@ -1,15 +1,18 @@
 import { expect, test } from '@jest/globals';
 import express from 'express';
 import { z } from 'zod';
+import { testRegistry } from '../support/registry.js';
 import { bearer, login, setUp, verifyToken } from './support/router.js';
 import { buildServer } from './support/servers.js';
 import { notification, open, refusalOf, rpc, stateless, toolCall } from './support/wire.js';
 
+const MIB = 2 ** 20;
+const roomOf = (maxRunningBytes) => testRegistry({ maxRunningBytes });
 const FULL = [503, 'request_limit_reached'];
 
 /** `fill` starts calls to `hold` until one is refused, and resolves to those that are running. */
 async function setUpFilling(options) {
-  const context = await setUp(options);
+  const context = await setUp({ context: roomOf(44 * MIB), ...options });
   const { events } = context;
   async function fill(send) {
     const running = [];
@@ -93,7 +96,7 @@ test("the heaviest call and its caller's light ones do not shut each other out",
 test('stateless notifications are bounded too, since each builds a server', async () => {
   let release;
   const built = new Promise((resolve) => (release = resolve));
-  const { url } = await setUp({ before: () => built });
+  const { url } = await setUp({ context: roomOf(44 * MIB), before: () => built });
   const note = notification('notifications/message', { data: 'x'.repeat(4e6) });
   const responses = Array.from({ length: 4 }, () =>
     stateless(url, note, { headers: login('ann') }),
@@ -114,7 +117,7 @@ test('both eras and all callers share one bound, and the heavy leave room for th
       await fill(() => (index % 2 ? stateless(url, hold, { headers }) : session.send(hold))),
     );
   }
-  expect(held.map(({ length }) => length)).toEqual([23, 9, 1, 1, 1, 1, 1, 1, 1, 1, 0]);
+  expect(held.map(({ length }) => length)).toEqual([23, 10, 1, 1, 1, 1, 1, 1, 1, 0, 0]);
   expect((await stateless(url, toolCall('echo'), { headers: login('light') })).status).toBe(200);
   await finishAll(held.flat());
 });
@@ -126,7 +129,7 @@ test('any number of addresses leave room for a principal', async () => {
   const running = await fill((index) =>
     stateless(url, toolCall('hold', text), { headers: { 'X-Forwarded-For': `192.0.2.${index}` } }),
   );
-  expect(running).toHaveLength(16);
+  expect(running).toHaveLength(15);
   expect(await (await open(url, login('ann'))).call('echo', text)).toBe(text);
   await finishAll(running);
 });
@@ -143,8 +146,8 @@ test('the calls of many sessions are bounded together, and a cancel still gets t
   await finishAll(running);
 });
 
-test('a higher maxSessions lets more run', async () => {
-  const { url, fill } = await setUpFilling({ maxSessions: 512 });
+test('a higher maxRunningBytes lets more run', async () => {
+  const { url, fill } = await setUpFilling({ context: roomOf(88 * MIB) });
   const hold = toolCall('hold', 'x'.repeat(4e6));
   const running = await fill(() => stateless(url, hold, { headers: login('ann') }));
   expect(running).toHaveLength(6);
@@ -161,7 +164,18 @@ test('heavy calls cannot take the last of the room from light ones', async () =>
     running.push(...(await fill((index) => stateless(url, hold, { headers: headersOf(index) }))));
   }
   const light = await fill(() => stateless(url, toolCall('hold'), { headers: login('light') }));
-  expect(light.length).toBeGreaterThan(40);
+  expect(light.length).toBeGreaterThan(1);
+  await finishAll([...running, ...light]);
+});
+
+test('a few callers who take all they can leave a light one room for calls side by side', async () => {
+  const { url, fill } = await setUpFilling();
+  const running = [];
+  const fillAs = (name, text) =>
+    fill(() => stateless(url, toolCall('hold', text), { headers: login(name) }));
+  for (const name of ['a', 'b', 'c']) running.push(...(await fillAs(name, 'x'.repeat(5e5))));
+  const light = await fillAs('light');
+  expect(light.length).toBeGreaterThan(10);
   await finishAll([...running, ...light]);
 });
 

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { describe, expect, test } from '@jest/globals';
 import { PerRequestHTTPServerTransport } from '@modelcontextprotocol/server';
 import { z } from 'zod';
+import { testRegistry } from '../support/registry.js';
 import { login, setUp } from './support/router.js';
 import { buildServer, text } from './support/servers.js';
 import {
@@ -212,23 +213,23 @@ test('notify reaches both eras, and a resource only its subscribers', async () =
 });
 
 test('listen streams are capped, oldest closed first', async () => {
-  const { url, router } = await setUp({ maxSessions: 1 });
+  const { url, router } = await setUp({ context: testRegistry({ maxRunningBytes: 2 ** 20 }) });
   const streams = [];
-  for (let count = 0; count < 41; count += 1)
+  for (let count = 0; count < 36; count += 1)
     streams.push(await listen(url, { toolsListChanged: true }));
   await router.notify.toolsChanged();
   const _meta = { 'io.modelcontextprotocol/subscriptionId': 1 };
   expect(await streams[0].rest()).toEqual([
     { jsonrpc: '2.0', id: 1, result: { resultType: 'complete', _meta } },
   ]);
-  expect(await streams[1].next()).toBeDefined();
+  expect(await streams[8].next()).toBeDefined();
 });
 
-test('listen streams are capped in bytes too', async () => {
-  const { url } = await setUp({ maxSessions: 1 });
+test("a listen stream's request counts too", async () => {
+  const { url } = await setUp({ context: testRegistry({ maxRunningBytes: 2 ** 20 }) });
   const resourceSubscriptions = [`notes://${'x'.repeat(30_000)}`];
   const streams = [];
-  for (let count = 0; count < 36; count += 1)
+  for (let count = 0; count < 20; count += 1)
     streams.push(await listen(url, { resourceSubscriptions }));
   expect(await streams[0].rest()).toMatchObject([{ result: { resultType: 'complete' } }]);
 });

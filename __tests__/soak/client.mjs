@@ -57,19 +57,23 @@ export function sessionCall(path, headers, job = {}) {
 }
 
 export function statelessCall(path, login, job = {}) {
-  const headers = {
-    ...login,
-    accept,
-    'mcp-protocol-version': '2026-07-28',
-    'mcp-method': 'tools/call',
-    'mcp-name': 'work',
-  };
+  const headers = { ...login, 'mcp-name': 'work' };
+  return stateless(path, headers, 'tools/call', { name: 'work', arguments: job });
+}
+
+export function statelessListen(path, login) {
+  const notifications = { toolsListChanged: true };
+  return stateless(path, login, 'subscriptions/listen', { notifications });
+}
+
+function stateless(path, given, method, params) {
+  const headers = { ...given, accept, 'mcp-protocol-version': '2026-07-28', 'mcp-method': method };
   const _meta = {
     'io.modelcontextprotocol/protocolVersion': '2026-07-28',
     'io.modelcontextprotocol/clientInfo': clientInfo,
     'io.modelcontextprotocol/clientCapabilities': {},
   };
-  return ['POST', path, headers, message('tools/call', { name: 'work', arguments: job, _meta })];
+  return ['POST', path, headers, message(method, { ...params, _meta })];
 }
 
 /** Runs `visit` for each number below `count`, in so many lanes at once. */

@@ -3,13 +3,22 @@ import assert from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { startChild } from './child.mjs';
-import { clientOf, hook, inLanes, openSession, sessionCall, statelessCall } from './client.mjs';
+import {
+  clientOf,
+  hook,
+  inLanes,
+  openSession,
+  sessionCall,
+  statelessCall,
+  statelessListen,
+} from './client.mjs';
 
 const MIB = 2 ** 20;
 const MAX_RESIDENT_MB = 512;
 /** The heap that Node 20 and Node 24 choose by themselves where they find 512 MB. */
 const CONTAINER = ['--max-old-space-size=256', '--max-semi-space-size=1'];
 const HOUR_MS = 3_600_000;
+const STREAMS = 6000;
 
 const server = await startChild('full-server.mjs', {}, ['--expose-gc', ...CONTAINER]);
 const { start, open, send, close } = clientOf(server.port);
@@ -58,22 +67,44 @@ async function lightUser() {
   };
 }
 
-/** Work that runs, and readers that read nothing, until the trial ends. */
+/** More streams of each kind than there is room for. Returns the way to count the open ones. */
+async function listenOn() {
+  const kinds = [
+    (login) => statelessListen('/mcp', login),
+    async (login) => ['GET', '/mcp', await openSession(send, '/mcp', login)],
+    (login, n) => ['GET', `/events/quiet-${n % 100}`, login],
+  ];
+  const streams = [];
+  await inLanes(4, STREAMS, async (n) => {
+    const stream = await open(...(await kinds[n % 3](user(`mcp-${n % 7}`), n)));
+    assert.equal(stream.statusCode, 200);
+    streams.push(stream.resume());
+  });
+  return () => streams.filter((stream) => !stream.closed).length;
+}
+
+/** More work of each kind than may run, and readers that read nothing, until the trial ends. */
 async function holdOn() {
   const forever = { chunks: 1, chunkBytes: 2000, pauseMs: HOUR_MS };
-  await inLanes(8, 110, () => open(...turn(user('turns'), forever)));
-  await inLanes(8, 200, () => open(...keyed(user('writes'), forever)));
-  await inLanes(8, 110, () => open('GET', '/events/watched', user('viewer')));
-  await inLanes(1, 20, async (n) => {
-    const login = { ...user('bodies'), 'x-agent-id': `agent-${n}` };
-    start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS, text: wide(MIB) }));
+  const hold = async (...parts) => {
+    const response = await open(...parts);
+    if (response.statusCode !== 200) response.resume();
+  };
+  const call = (login, n, job) =>
+    statelessCall('/mcp', { ...login, 'x-agent-id': `agent-${n}` }, { pauseMs: HOUR_MS, ...job });
+  await inLanes(8, 110, () => hold(...turn(user('turns'), forever)));
+  await inLanes(1, 5, async (n) => {
+    start(...call(user('bodies'), n, { text: wide(MIB) }));
     await sleep(2);
   });
-  await inLanes(1, 800, async (n) => {
-    const login = { ...user(`calls-${n % 20}`), 'x-agent-id': `agent-${n}` };
-    start(...statelessCall('/mcp', login, { pauseMs: HOUR_MS }));
-    await sleep(2);
+  await inLanes(4, 3000, async (n) => {
+    const login = user(`busy-${n % 10}`);
+    if (n % 3 === 0) start(...call(login, n));
+    if (n % 3 === 1) await hold(...turn(login, forever));
+    await hold(...keyed(login, forever));
+    await hold(...keyed(login, forever, 'followed'));
   });
+  await inLanes(8, 110, () => hold('GET', '/events/watched', user('viewer')));
 }
 
 /** Each writes more than its share holds, in the form that takes most of the heap. */
@@ -141,8 +172,11 @@ const show = async (name) => {
   return report;
 };
 await show('At rest');
+const openStreams = await listenOn();
+await show(`With ${openStreams()} idle streams`);
+assert.ok(openStreams() > 2000 && openStreams() < STREAMS, 'The streams met no limit.');
 await holdOn();
-await show('With work held');
+await show(`With work held, and ${openStreams()} idle streams`);
 await Promise.all(fillTheHeap());
 const { shares } = await show('With the heap filled');
 await sendLargeBodies();
@@ -164,6 +198,9 @@ for (const [name, limit] of Object.entries(mebibytes)) {
 }
 for (const code of [
   'too_many_turns',
+  'turn_store_full',
+  'idempotency_store_full',
+  'idempotency_in_progress',
   'request_limit_reached',
   'too_many_bodies',
   'identity_limit_reached',

@@ -1,4 +1,7 @@
+import type { Request } from 'express';
+import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import type { Core } from '../registry/core.js';
+import { headerBytesOf } from '../registry/running-work.js';
 import type { Change, Log, LogWriter, Records, Written } from '../store/contract.js';
 import type { Pulse } from './pulse.js';
 
@@ -21,10 +24,23 @@ export interface Work {
   tenant: string | undefined;
   /** Whose limits it counts against. */
   budgetOwner: string;
+  /** What the head of its request takes on the heap. */
+  headerBytes: number;
   /** Names its record among the owner's. */
   id: string;
   /** The fingerprint of what was asked for. */
   request: string;
+}
+
+export function workOf(
+  caller: Caller,
+  req: Request | undefined,
+  id: string,
+  request: string,
+): Work {
+  const { owner, session, tenant } = caller;
+  const [budgetOwner, headerBytes] = [budgetOwnerOf(caller), headerBytesOf(req)];
+  return { owner, session, tenant, budgetOwner, headerBytes, id, request };
 }
 
 export interface Rules {

@@ -8,6 +8,8 @@ import { Lease, type Rules, type Stored, type Work } from './lease.js';
 import { BEAT_EVERY_MS, Pulse } from './pulse.js';
 import { WaitingRoom } from './waiting-room.js';
 
+/** What a slow keyed write takes on the heap, as measured. A turn has two claims, and takes less. */
+const BYTES_PER_CLAIM = 12 * 1024;
 const RETRY_SAVE_MS = 100;
 /** The store cannot evict a pinned record, so a crowd of addresses gets only this many. */
 const MAX_PINNED_FOR_ADDRESSES = 1000;
@@ -59,10 +61,9 @@ export class Upkeep implements Part {
       if (written.outcome === 'full') return { outcome: 'full' };
       if (written.outcome === 'unmet') return { outcome: 'held', record: written.fields as Stored };
       // Only now is it known to be no replay, which a caller at its limit still gets.
-      const claim = !this.core.draining && this.#open(lease, pin);
-      if (claim) return { outcome: 'claimed', claim };
-      await lease.surrender();
-      return { outcome: this.core.draining ? 'draining' : 'too-many' };
+      const taken = this.#open(lease, pin);
+      if (taken.outcome !== 'claimed') await lease.surrender();
+      return taken;
     } catch (error) {
       if (this.#uncertain.size < MAX_UNCERTAIN_LEASES) this.#uncertain.add(lease);
       this.#undo(lease);
@@ -105,20 +106,26 @@ export class Upkeep implements Part {
     await Promise.all([...this.#unsettled.keys()].map((claim) => claim.halt()));
   }
 
-  /** Undefined if too much is running already. */
-  #open(lease: Lease, pin: number): Claim | undefined {
-    const { id, budgetOwner } = lease.work;
-    const giveBack = this.#running.take(budgetOwner);
-    if (!giveBack) return undefined;
+  #open(lease: Lease, pin: number): Taken {
+    if (this.core.draining) return { outcome: 'draining' };
+    const { id, budgetOwner, headerBytes } = lease.work;
+    const uncount = this.#running.take(budgetOwner);
+    if (!uncount) return { outcome: 'too-many' };
+    const giveBack = this.core.running.take('claim', budgetOwner, BYTES_PER_CLAIM + headerBytes);
+    if (!giveBack) {
+      uncount();
+      return { outcome: 'full' };
+    }
     const claim = new Claim(this.core, lease, this.#onChange);
     this.#pinnedForAddresses += pin;
     this.#unsettled.set(claim, () => {
+      uncount();
       giveBack();
       this.#pinnedForAddresses -= pin;
     });
     this.#byId.get(id)?.disown();
     this.#byId.set(id, claim);
-    return claim;
+    return { outcome: 'claimed', claim };
   }
 
   readonly #onChange = (claim: Claim): void => {

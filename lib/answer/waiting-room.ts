@@ -5,6 +5,8 @@ import type { Subscription } from '../store/contract.js';
 import type { Work } from './lease.js';
 
 const MAX_PER_WORK = 256;
+/** What a request that waits or follows takes on the heap, as measured. */
+const BYTES_PER_GUEST = 13 * 1024;
 /** Another instance is polled too, since one that was killed announces nothing. */
 const FIRST_POLL_MS = 10;
 const SLOWEST_POLL_MS = 500;
@@ -69,13 +71,23 @@ export class WaitingRoom {
   constructor(private readonly core: Core) {}
 
   /** Returns the way to leave, or undefined if there is no room. */
-  enter({ id, budgetOwner }: Work, guest: Guest): (() => void) | undefined {
+  enter({ id, budgetOwner, headerBytes }: Work, guest: Guest): (() => void) | undefined {
     const guests = this.#byId.get(id) ?? new Set();
     const open = !this.core.draining && guests.size < MAX_PER_WORK;
-    const giveBack = open && this.#quota.take(budgetOwner);
-    if (!giveBack) return undefined;
+    const uncount = open && this.#quota.take(budgetOwner);
+    if (!uncount) return undefined;
+    const giveBack = this.core.running.take(
+      'duplicate',
+      budgetOwner,
+      BYTES_PER_GUEST + headerBytes,
+    );
+    if (!giveBack) {
+      uncount();
+      return undefined;
+    }
     this.#byId.set(id, guests.add(guest));
     return () => {
+      uncount();
       giveBack();
       if (guests.delete(guest) && guests.size === 0) this.#byId.delete(id);
     };

@@ -2,8 +2,9 @@ import { isUtf8 } from 'node:buffer';
 import { hash } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
 import type { Request } from 'express';
+import { workOf } from '../answer/lease.js';
 import type { Refusal } from '../refusal.js';
-import { budgetOwnerOf, type Caller, scopeOf } from '../registry/caller.js';
+import { type Caller, scopeOf } from '../registry/caller.js';
 import { DEFAULT_BODY_FIELD, type IdempotencySettings } from './options.js';
 import { KEY_AMBIGUOUS, KEY_INVALID } from './refusals.js';
 
@@ -42,12 +43,12 @@ export interface KeyedWrite {
 /** Claims a write, or finds what its duplicate gets. */
 export async function admitWrite(settings: IdempotencySettings, write: KeyedWrite) {
   const { caller, target, key, request, req } = write;
-  const { owner, session, tenant } = caller;
+  const { owner, session } = caller;
   const scope = scopeOf(caller);
   const parts = scope ? [owner, session, target, key, scope] : [owner, session, target, key];
   // A hash reveals none of these, and keeps no URL alive.
   const id = hash('sha256', JSON.stringify(parts), 'base64url');
-  const work = { owner, session, tenant, budgetOwner: budgetOwnerOf(caller), id, request };
+  const work = workOf(caller, req, id, request);
   const { store, idempotencyRecords: records } = settings.core;
   const adopting = store.upgrade?.adoptWrite({ session, target, key }, { records, owner, key: id });
   if (adopting && !(await adopting))

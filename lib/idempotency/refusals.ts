@@ -52,7 +52,7 @@ export const REFUSAL_BY_OUTCOME: Record<Obstacle | 'stopped', Refusal> = {
   ),
   full: new Refusal(
     'idempotency_store_full',
-    'Running writes fill the store (see maxIdempotencyBytes). This one did not run.',
+    'Too much is running (see maxRunningBytes and maxIdempotencyBytes). This write did not run.',
     RETRY,
   ),
   unavailable: new Refusal(

@@ -28,7 +28,7 @@ import {
 } from './refusals.js';
 import { acceptsJson, acceptsStream } from './reply.js';
 import { Reuse } from './reuse/reuse.js';
-import { RunningWork } from './running-work.js';
+import { takeRoom } from './room.js';
 import { Builds } from './server.js';
 import { SessionEra } from './session/session-era.js';
 import { SessionTable } from './session/table.js';
@@ -49,7 +49,6 @@ export class Endpoint implements Part {
   readonly #table: SessionTable;
   readonly #sessions: SessionEra;
   readonly #stateless: StatelessEra;
-  readonly #running: RunningWork;
   readonly #sweeper: NodeJS.Timeout;
   #sweptAt = 0;
   #closed = false;
@@ -58,7 +57,6 @@ export class Endpoint implements Part {
     const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
     this.#readBody = jsonBodyReader(maxBodyBytes);
-    this.#running = new RunningWork(settings);
     this.#name = new RouterName(core, name, (news) => {
       this.#hear(news).catch((error: unknown) => {
         core.warnings.fault('server_failed', "Another instance's news was dropped", error);
@@ -93,7 +91,8 @@ export class Endpoint implements Part {
     if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
     const post = body && parsePost(body.value);
     if (post instanceof Refusal) return this.#refuse(visit, post);
-    const giveBack = post && this.#running.take(visit, owner, post.messages, body.weight);
+    const giveBack =
+      post && takeRoom(settings.core.running, visit, owner, post.messages, body.weight);
     if (giveBack instanceof Refusal) return this.#refuse(visit, giveBack, post);
     try {
       const refusal = await this.#serve(visit, post);

@@ -92,13 +92,7 @@ export interface McpSessionRouterOptions {
   maxBodyBytes?: number;
 }
 
-export const DEFAULT_MAX_SESSIONS = 256;
-export const DEFAULT_MAX_BODY_BYTES = 4 * 2 ** 20;
 const MINUTE_MS = 60_000;
-/** Limits on the streams that hold no server, for each of `maxSessions`. */
-const STREAMS_PER_SLOT = 40;
-const STREAM_BYTES_PER_SLOT = 192 * 1024;
-const MIN_STREAM_BYTES = 2 * 2 ** 20;
 const FACTORY = 'mcpSessionRouter';
 
 const schema = z.strictObject({
@@ -107,7 +101,7 @@ const schema = z.strictObject({
   server: callback<ServerFactory>(),
   onSessionEnd: callback<(end: McpSessionEnd) => unknown>().optional(),
   reusable: z.boolean().default(false),
-  maxSessions: positiveInteger.default(DEFAULT_MAX_SESSIONS),
+  maxSessions: positiveInteger.default(256),
   maxUnauthenticatedSessions: positiveInteger.optional(),
   maxSessionsPerIdentity: positiveInteger.optional(),
   idleTtlMs: positiveInteger.default(30 * MINUTE_MS),
@@ -132,7 +126,7 @@ const schema = z.strictObject({
     .default(false),
   flood: floodOption,
   allowedOrigins: allowedOriginsOption,
-  maxBodyBytes: positiveInteger.default(DEFAULT_MAX_BODY_BYTES),
+  maxBodyBytes: positiveInteger.default(4 * 2 ** 20),
 });
 
 export type McpSettings = ReturnType<typeof parseMcpOptions>;
@@ -164,10 +158,6 @@ export function parseMcpOptions(options: McpSessionRouterOptions) {
     namesOrigins: options.allowedOrigins !== undefined,
     maxUnauthenticatedSessions,
     maxSessionsPerIdentity,
-    serverlessStreams: {
-      count: STREAMS_PER_SLOT * maxSessions,
-      bytes: Math.max(STREAM_BYTES_PER_SLOT * maxSessions, MIN_STREAM_BYTES),
-    },
     resurrects: given.maxResurrectableSessions > 0 && given.resurrectTtlMs > 0,
   };
 }

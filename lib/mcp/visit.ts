@@ -95,11 +95,6 @@ export function reportRefusal({ core }: McpSettings, visit: Visit, code: Decisio
   core.decisions.report({ part: 'mcp', action: 'refuse', code, mcpSession }, caller, req);
 }
 
-/** What a request that stays open keeps in memory for its head. */
-export function headerBytesOf({ rawHeaders, originalUrl }: Request): number {
-  return rawHeaders.reduce((bytes, text) => bytes + text.length, originalUrl.length);
-}
-
 /** Whether a request claims the stateless era. The SDK judges whether the claim is well made. */
 export function isStateless(req: Request, message?: Message): boolean {
   const claimed = message && 'method' in message ? message.params?._meta : undefined;

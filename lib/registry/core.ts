@@ -5,6 +5,7 @@ import { AnnouncedCalls } from './announced-calls.js';
 import { Callers, type Identify } from './caller.js';
 import { FallbackCounters } from './counters.js';
 import { Decisions } from './decisions.js';
+import type { RunningWork } from './running-work.js';
 import { Warnings } from './warnings.js';
 
 const MAX_IDEMPOTENCY_BYTES = 128 * 2 ** 20;
@@ -84,6 +85,7 @@ export class Core {
   constructor(
     readonly store: Store,
     readonly now: () => number,
+    readonly running: RunningWork,
     identify: Identify | undefined,
   ) {
     this.callers = new Callers(identify, this.warnings, store);

@@ -6,6 +6,7 @@ import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../refusal.js';
 import type { Core } from '../registry/core.js';
 import { idOf } from '../registry/identity.js';
 import { type Registry, registryOption } from '../registry/registry.js';
+import { headerBytesOf } from '../registry/running-work.js';
 import type { Log, LogPage } from '../store/contract.js';
 import { MemoryLogs } from '../store/memory/logs.js';
 import { DEFAULT_KEEP_ALIVE_MS, Pump } from './pump.js';
@@ -94,7 +95,7 @@ export function eventStream(options?: EventStreamOptions): EventStream {
       if (seen === undefined) res.write(gapEvent(page, null));
       const after = seen ?? page.first;
       const pump = new Pump(log, res, { after, encode, keepAlive: KEEP_ALIVE, keepAliveMs });
-      await viewers.hold(id, pump);
+      await viewers.hold(id, pump, headerBytesOf(req));
     }
     if (leaving()) closeConnectionAfter(res);
     res.end();

@@ -2,6 +2,8 @@ import { within } from '../awaitable.js';
 import type { Core, Part } from '../registry/core.js';
 import type { Pump } from './pump.js';
 
+/** What a viewer takes on the heap beside its headers, as measured. */
+const BYTES_PER_VIEWER = 11 * 1024;
 const LAST_EVENTS_MS = 1000;
 
 /** The viewers that this process serves, by the id of their stream. */
@@ -15,10 +17,15 @@ export class Viewers implements Part {
   }
 
   /** Counts the viewer until its pump is done. */
-  async hold(id: string | undefined, pump: Pump): Promise<void> {
+  async hold(id: string | undefined, pump: Pump, headerBytes: number): Promise<void> {
     const pumps = this.#pumps.get(id) ?? new Set();
     this.#pumps.set(id, pumps.add(pump));
+    const stream = { hangUp: () => pump.stop() };
+    const bytes = BYTES_PER_VIEWER + headerBytes;
+    // The app has let this viewer in, so a stream ranks with the principals.
+    this.core.running.addStream(stream, `stream:${id}`, bytes, { losesLast: true });
     await pump.done;
+    this.core.running.removeStream(stream);
     if (pumps.delete(pump) && pumps.size === 0) this.#pumps.delete(id);
   }
 

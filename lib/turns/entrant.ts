@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { Request } from 'express';
 import type { Claim } from '../answer/claim.js';
 import { Claims } from '../answer/claims.js';
+import { workOf } from '../answer/lease.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { budgetOwnerOf, type Caller, type CallerLike, scopeOf } from '../registry/caller.js';
 import { idOf } from '../registry/identity.js';
@@ -162,8 +163,7 @@ export class Entrant {
 
   async #claim(id: string, request: string, session?: string): Promise<Claim | Refusal> {
     const { settings, prompt } = this;
-    const { owner, tenant } = prompt.caller;
-    const work = { owner, session, tenant, budgetOwner: budgetOwnerOf(prompt.caller), id, request };
+    const work = { ...workOf(prompt.caller, prompt.req, id, request), session };
     const admission = await settings.core.part(Claims).admit(work, settings);
     if (admission.outcome === 'claimed') return admission.claim;
     // The id is new, so there is no answer to find.

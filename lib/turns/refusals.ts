@@ -44,7 +44,7 @@ export const REFUSAL_BY_OUTCOME: Record<Obstacle, Refusal> = {
   ),
   full: new Refusal(
     'turn_store_full',
-    'Running turns fill the store (see maxTurnBytes). This one did not run.',
+    'Too much is running (see maxRunningBytes and maxTurnBytes). This turn did not run.',
     RETRY,
   ),
   draining: SHUTTING_DOWN,

@@ -4,12 +4,13 @@ import type { Claim } from '../answer/claim.js';
 import { Claims } from '../answer/claims.js';
 import { isClosed } from '../answer/disconnect.js';
 import { fingerprint, splitUrl } from '../answer/fingerprint.js';
+import { workOf } from '../answer/lease.js';
 import { Recorder } from '../answer/recorder.js';
 import { isAnswerable, replay, sendRefusal } from '../answer/replay.js';
 import { closeConnectionAfter, sendJson } from '../http/respond.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { stoppedRequests } from '../registry/budget.js';
-import { budgetOwnerOf, type Caller, scopeOf } from '../registry/caller.js';
+import { type Caller, scopeOf } from '../registry/caller.js';
 import { callerOf, Entrant, type Prompt } from './entrant.js';
 import { Line, type Place } from './line.js';
 import type { TurnSettings } from './options.js';
@@ -127,8 +128,7 @@ export class TurnRequest {
     const { settings, req, res } = this;
     const { core, records } = settings;
     const caller = this.#caller;
-    const { owner, session, tenant } = caller;
-    const work = { ...name, owner, session, tenant, budgetOwner: budgetOwnerOf(caller) };
+    const work = workOf(caller, req, name.id, name.request);
     const rules = name.keyed ? { ...settings, records: core.idempotencyRecords } : settings;
     const claims = core.part(Claims);
     const found = await claims.find(work, rules, name.token, res);
@@ -149,7 +149,7 @@ export class TurnRequest {
     const beforeEnd = async () => {
       const when = { field: 'id', is: id };
       if (!name.missedKey || req.method === 'HEAD') return;
-      await records.delete(owner, name.missedKey, core.now(), when).catch(() => {});
+      await records.delete(caller.owner, name.missedKey, core.now(), when).catch(() => {});
     };
     await replay(res, answer, {
       offset,

@@ -2,10 +2,10 @@ import type { ServerResponse } from 'node:http';
 import { setTimeout as delay } from 'node:timers/promises';
 import { Refusal, storeUnavailable } from '../../refusal.js';
 import { budgetOwnerOf } from '../../registry/caller.js';
+import { Crowd } from '../../registry/crowd.js';
 import type { Log, LogPage } from '../../store/contract.js';
 import { Pump } from '../../stream/pump.js';
 import { KEEP_ALIVE, openEventStream } from '../../stream/sse.js';
-import { Crowd } from '../crowd.js';
 import type { RpcRequest } from '../protocol.js';
 import { CallEventIds } from './call-event-ids.js';
 import { CALL_TERMS, CallStream, openingOf, skippingGaps } from './call-stream.js';
@@ -33,13 +33,14 @@ export async function linger(lastEvents: Promise<unknown>): Promise<void> {
  * longer, since a response that went out whole may still have been lost on its way.
  */
 export class DeliveredLogs {
-  readonly #kept = new Crowd<{ log: Log; until: number }>(false);
+  readonly #kept = new Crowd<{ log: Log; until: number }>();
 
   constructor(private readonly now: () => number) {}
 
   add(log: Log, owner: string, bytes: number): void {
-    this.#kept.add({ log, until: this.now() + KEEP_DELIVERED_MS }, owner, bytes + BYTES_PER_LOG);
-    for (const evicted of this.#kept.trim({ bytes: MAX_DELIVERED_BYTES })) discard(evicted.log);
+    const until = this.now() + KEEP_DELIVERED_MS;
+    this.#kept.add({ log, until }, owner, bytes + BYTES_PER_LOG, { losesLast: false });
+    while (this.#kept.bytes > MAX_DELIVERED_BYTES) discard(this.#kept.evict().log);
   }
 
   sweep(): void {

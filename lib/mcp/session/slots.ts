@@ -1,6 +1,6 @@
 import type { Refusal } from '../../refusal.js';
 import type { Caller } from '../../registry/caller.js';
-import { Crowd } from '../crowd.js';
+import { Crowd } from '../../registry/crowd.js';
 import type { McpSettings } from '../options.js';
 import { unavailable } from '../refusals.js';
 import type { Visit } from '../visit.js';

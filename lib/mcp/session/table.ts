@@ -2,7 +2,7 @@ import { setTimeout as delay, setImmediate as nextTurn } from 'node:timers/promi
 import { Refusal } from '../../refusal.js';
 import { budgetOwnerOf, type Caller, tenantScopeOf } from '../../registry/caller.js';
 import type { Dropped } from '../../registry/core.js';
-import { Crowd } from '../crowd.js';
+import { headerBytesOf } from '../../registry/running-work.js';
 import type { Notice, RouterName } from '../instances.js';
 import type { McpSettings } from '../options.js';
 import { listChangedJson, notificationJson } from '../protocol.js';
@@ -10,7 +10,7 @@ import { SESSION_NOT_FOUND } from '../refusals.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Builds } from '../server.js';
 import type { Transport } from '../transport.js';
-import { headerBytesOf, type Visit } from '../visit.js';
+import type { Visit } from '../visit.js';
 import { DeliveredLogs } from './call-streams.js';
 import { callerOf, Endings, isDropped } from './endings.js';
 import { hasListener } from './get-stream.js';
@@ -34,8 +34,6 @@ export class SessionTable {
   readonly endings: Endings;
   readonly #held = new Map<string, Session>();
   readonly #reviewedAt = new WeakMap<Session, number>();
-  /** Sessions with an open stream and no server. */
-  readonly #sleepers = new Crowd<Session>();
 
   constructor(
     readonly settings: McpSettings,
@@ -91,23 +89,20 @@ export class SessionTable {
     return SESSION_NOT_FOUND;
   }
 
-  /** Lets go of a session that holds nothing here, and caps those that hold only a stream. */
+  /** Lets go of a session that holds nothing here, and counts one that holds only a stream. */
   settle(session: Session): void {
     const { server, ended, busy, streams, record } = session;
     if (this.#held.get(record.id) !== session) return;
-    this.#sleepers.delete(session);
+    const { running } = this.settings.core;
+    running.removeStream(streams);
     if (ended || !(server || busy || streams.open)) {
       this.#held.delete(record.id);
       return streams.unsubscribe();
     }
     if (server || streams.open) void streams.subscribe();
     if (server || busy) return;
-    const listener = streams.getIfAny?.visit;
-    const bytes = BYTES_PER_SLEEPER + record.bytes + (listener ? headerBytesOf(listener.req) : 0);
-    this.#sleepers.add(session, budgetOwnerOf(session.caller), bytes);
-    for (const evicted of this.#sleepers.trim(this.settings.serverlessStreams)) {
-      void evicted.streams.hangUp();
-    }
+    const bytes = BYTES_PER_SLEEPER + record.bytes + headerBytesOf(streams.getIfAny?.visit?.req);
+    running.addStream(streams, budgetOwnerOf(session.caller), bytes);
   }
 
   /** Applies the clocks. `review` is called about once a minute for each open GET stream. */

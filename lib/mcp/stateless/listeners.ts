@@ -1,9 +1,9 @@
 import { budgetOwnerOf } from '../../registry/caller.js';
-import { Crowd } from '../crowd.js';
+import { headerBytesOf } from '../../registry/running-work.js';
 import type { McpSettings } from '../options.js';
 import { closingResult, type RequestId, responseJson } from '../protocol.js';
 import { Reply } from '../reply.js';
-import { headerBytesOf, type Visit } from '../visit.js';
+import type { Visit } from '../visit.js';
 
 /** How long a client may take to read the end of a stream that is being closed. */
 const LINGER_MS = 1000;
@@ -39,7 +39,7 @@ export class Listener {
     reply.answer(reply.streaming ? this.#closingResult : last);
   }
 
-  end(): void {
+  hangUp(): void {
     this.#closingResult = responseJson(this.id, closingResult(this.id));
     this.abort.abort();
     const { res } = this.visit;
@@ -51,27 +51,29 @@ export class Listener {
   }
 }
 
-/** The streams hold no server, so they are limited apart from the running requests. */
+/** The streams hold no server, so they count as idle and not as running requests. */
 export class Listeners {
-  readonly #open = new Crowd<Listener>();
+  readonly #open = new Set<Listener>();
 
   constructor(private readonly settings: McpSettings) {}
 
   add(listener: Listener, events: ReadableStream<Uint8Array>, bodyBytes: number): void {
     const { req, res, caller } = listener.visit;
+    const { draining, running } = this.settings.core;
     if (res.destroyed) return listener.drop();
     listener.forward(events).catch(() => void res.destroy());
-    if (this.settings.core.draining) return listener.end();
-    const bytes = BYTES_PER_STREAM + headerBytesOf(req) + bodyBytes;
-    this.#open.add(listener, budgetOwnerOf(caller), bytes);
+    if (draining) return listener.hangUp();
+    this.#open.add(listener);
     res.on('close', () => {
       this.#open.delete(listener);
+      running.removeStream(listener);
       listener.drop();
     });
-    for (const evicted of this.#open.trim(this.settings.serverlessStreams)) evicted.end();
+    const bytes = BYTES_PER_STREAM + headerBytesOf(req) + bodyBytes;
+    running.addStream(listener, budgetOwnerOf(caller), bytes);
   }
 
   end(matches: (visit: Visit) => boolean = () => true): void {
-    for (const listener of this.#open) if (matches(listener.visit)) listener.end();
+    for (const listener of this.#open) if (matches(listener.visit)) listener.hangUp();
   }
 }
