@@ -172,10 +172,10 @@ describe('a store full of finished answers', () => {
     expect(running.broken).toBe(false);
   });
 
-  test('spares a shared stream for as long as it has a viewer', async () => {
+  test('spares a feed for as long as it has a viewer', async () => {
     const { logs, fill } = full();
     const stream = logs.at('stream:news', '', () => 0);
-    stream.open({ ...terms, kind: 'shared' }).append('x'.repeat(200_000));
+    stream.open({ ...terms, kind: 'feed' }).append('x'.repeat(200_000));
     const leave = stream.watch(() => {});
     await fill('watched');
     expect(await stream.read(Infinity)).toMatchObject({ first: 0, last: 1 });
@@ -185,8 +185,8 @@ describe('a store full of finished answers', () => {
   });
 
   test.each([
-    ['a burst on a watched stream', 'shared', Array(60).fill(10_000), true],
-    ['one event that is larger than the store', 'shared', [1_100_000], false],
+    ['a burst on a watched stream', 'feed', Array(60).fill(10_000), true],
+    ['one event that is larger than the store', 'feed', [1_100_000], false],
     ['an event that its reader has yet to see', 'events', [600_000], true],
   ])('loses little to %s', async (_, kind, sizes, watched) => {
     const { logs, fill } = full();

@@ -8,6 +8,7 @@ import type { Upgrade } from './upgrade.js';
  *
  * An owner is whose data or budget something is. A share is one part's records, with a size of its
  * own. The heaviest owner is the one that holds most of a share, and is the first to lose an entry.
+ * A feed is a log that any instance may append to.
  *
  * `now` is the registry's clock. A remote store times expiry by its own clock instead, since
  * instances disagree, and reports instants relative to `now`.
@@ -189,7 +190,7 @@ export interface Logs {
 }
 
 export interface Log {
-  /** Creates the log, or joins a shared one. A `bytes` or `events` key must not be opened twice. */
+  /** Creates the log, or joins a feed. A `bytes` or `events` key must not be opened twice. */
   open(terms: LogTerms): LogWriter;
   /**
    * What follows the cursor: about `PAGE_BYTES` at most, or one event of any size. It never waits
@@ -201,7 +202,7 @@ export interface Log {
    * is called. A remote store also calls back after a second of silence, in case a message was lost.
    */
   watch(wake: () => void): () => void;
-  /** Its writer is then `broken`, unless the log is shared, which begins again. */
+  /** Its writer is then `broken`, unless the log is a feed, which begins again. */
   delete(): Promise<void>;
 }
 
@@ -212,15 +213,15 @@ export interface LogTerms {
    * - `bytes` has one writer. A cursor counts bytes, and the log breaks past `maxBytes`.
    * - `events` has one writer. A cursor counts appends, and the oldest leave past `maxBytes`, though
    *   never the newest. While it is open, a full store trims it, even of a large newest event.
-   * - `shared` is like `events`, but any instance may append, and the store sets the order.
+   * - `feed` is like `events`, but any instance may append, and the store sets the order.
    *
    * A log with one writer is read at once in that writer's process, even with the store down.
    * Elsewhere `last` may be 2 s behind, though a watcher soon gets the rest. If a read finds the
    * writer's lease expired, and the writer stays silent for 5 s more, the log reads as broken.
    */
-  kind: 'bytes' | 'events' | 'shared';
+  kind: 'bytes' | 'events' | 'feed';
   maxBytes: number;
-  /** How long it is kept after its end. A shared log is kept this long after its latest write. */
+  /** How long it is kept after its end. A feed is kept this long after its latest write. */
   ttlMs: number;
   /** What `dropSession` finds it by. */
   session?: string | undefined;

@@ -70,7 +70,7 @@ export function eventStream(options?: EventStreamOptions): EventStream {
     throw optionError('eventStream', '"registry" needs "id", which names the stream in it');
   }
   const { log, viewers } = id === undefined ? privateStream(core) : sharedStream(core, id);
-  const writer = log.open({ kind: 'shared', maxBytes, ttlMs: IDLE_TTL_MS });
+  const writer = log.open({ kind: 'feed', maxBytes, ttlMs: IDLE_TTL_MS });
   const leaving = () => id !== undefined && viewers.leaving;
   const append = (event: string, data: unknown) =>
     writer.append(eventOf(event, JSON.stringify(data) ?? 'null'));

@@ -19,7 +19,7 @@ describeEachStore(({ open, now, pass }) => {
   const there = (key = 'k', owner = ALICE) => other.logs.at(owner, key, now);
   const terms = (kind, more) => ({ kind, maxBytes: 8 * MIB, ttlMs: HOUR, ...more });
 
-  describe.each(['bytes', 'events', 'shared'])('a log of kind %s', (kind) => {
+  describe.each(['bytes', 'events', 'feed'])('a log of kind %s', (kind) => {
     test('exists for every instance once flushed, and is read from any cursor', async () => {
       expect(await there().read(0)).toBeUndefined();
       const writer = here().open(terms(kind));
@@ -76,7 +76,7 @@ describeEachStore(({ open, now, pass }) => {
       await writer.end();
       expect(await reader.done).toBe('broken');
       expect((await here().read(0)).state).toBe('broken');
-      expect(writer.broken).toBe(kind !== 'shared');
+      expect(writer.broken).toBe(kind !== 'feed');
     });
 
     test('stays ended when aborted afterwards, and then expires', async () => {
@@ -140,7 +140,7 @@ describeEachStore(({ open, now, pass }) => {
     expect((await there().read(0)).state).toBe('broken');
   });
 
-  describe.each(['events', 'shared'])('events in a log of kind %s', (kind) => {
+  describe.each(['events', 'feed'])('events in a log of kind %s', (kind) => {
     test('stay whole, be they empty or larger than a page', async () => {
       const events = ['', 'x'.repeat(200_000), 'é'];
       const writer = here().open(terms(kind));
@@ -163,10 +163,10 @@ describeEachStore(({ open, now, pass }) => {
     });
   });
 
-  test('two instances and many handles append to a shared log, each instance in order', async () => {
+  test('two instances and many handles append to a feed, each instance in order', async () => {
     const writers = [here, there].map((at, side) => {
-      for (const n of numbers(0, 200)) at().open(terms('shared')).append(`${side}:${n}`);
-      return at().open(terms('shared'));
+      for (const n of numbers(0, 200)) at().open(terms('feed')).append(`${side}:${n}`);
+      return at().open(terms('feed'));
     });
     await Promise.all(writers.map((writer) => writer.flush()));
     const events = (await readAll(there())).chunks.map(String);
@@ -177,11 +177,11 @@ describeEachStore(({ open, now, pass }) => {
     }
   });
 
-  test('a shared log begins again, in a new epoch, once deleted or idle', async () => {
-    const writer = here().open(terms('shared'));
+  test('a feed begins again, in a new epoch, once deleted or idle', async () => {
+    const writer = here().open(terms('feed'));
     const epochs = new Set();
     const expire = async () => {
-      const brief = there().open(terms('shared', { ttlMs: 20 }));
+      const brief = there().open(terms('feed', { ttlMs: 20 }));
       brief.append('last');
       await brief.flush();
       await pass(20);
@@ -272,10 +272,10 @@ describeEachStore(({ open, now, pass }) => {
 
   test('clear removes every log', async () => {
     await here('ended').open(terms('bytes')).end();
-    await here('shared').open(terms('shared')).flush();
+    await here('feed').open(terms('feed')).flush();
     expect((await store.logs.usage(now())).entries).toBe(2);
     await other.clear();
-    for (const key of ['ended', 'shared']) expect(await here(key).read(0)).toBeUndefined();
+    for (const key of ['ended', 'feed']) expect(await here(key).read(0)).toBeUndefined();
     expect(await store.logs.usage(now())).toEqual({ entries: 0, bytes: 0 });
   });
 });

@@ -9,7 +9,7 @@ const SEED = 6;
 const MAX_BYTES = 200_000;
 const BYTES_PER_EVENT = 64;
 
-const kind = fc.constantFrom('bytes', 'events', 'shared');
+const kind = fc.constantFrom('bytes', 'events', 'feed');
 const step = fc.oneof(
   { weight: 20, arbitrary: fc.record({ append: fc.constantFrom(0, 1, 7, 900, 30_000, 70_000) }) },
   { weight: 5, arbitrary: fc.record({ read: fc.nat(100) }) },

@@ -66,7 +66,7 @@ describeRedis('large values', () => {
 
     test('one event, written and then read', async () => {
       const store = await behindSlowLink(library);
-      const writer = logOf(store).open(termsOf('shared'));
+      const writer = logOf(store).open(termsOf('feed'));
       writer.append(large);
       await besideSmallWrites(store, writer.end());
       const { chunks } = await besideSmallWrites(store, logOf(store).read(0));

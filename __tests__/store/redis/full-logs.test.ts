@@ -97,10 +97,10 @@ describeRedis('a store full of finished answers', () => {
     expect(call.broken).toBe(true);
   });
 
-  test("keeps a shared log's last event when no more can wait to be written", async () => {
+  test("keeps a feed's last event when no more can wait to be written", async () => {
     const { logs } = await redis.store({ maxLogBytes: 20_000 });
     const logOf = (owner) => logs.at(owner, '', Date.now);
-    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'shared' });
+    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'feed' });
     for (let busy = 0; busy < 40; busy += 1) writerOf(`busy-${busy}`).append('x');
     const quiet = writerOf('principal:quiet');
     quiet.append('last');
@@ -112,7 +112,7 @@ describeRedis('a store full of finished answers', () => {
   test('never sends an event that found no room after later ones, or after a deletion', async () => {
     const { logs } = await redis.store({ maxLogBytes: 20_000 });
     const logOf = (owner) => logs.at(owner, '', Date.now);
-    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'shared' });
+    const writerOf = (owner) => logOf(owner).open({ ...terms, kind: 'feed' });
     const owners = ['principal:overtaken', 'principal:deleted'];
     const writers = owners.map(writerOf);
     const busy = writerOf('busy');

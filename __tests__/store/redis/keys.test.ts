@@ -41,18 +41,18 @@ async function useEverything(store, another, wasSent) {
       await records.write('alice', key, { add: { n: 1 }, ttlMs }, 0);
     }
     await records.delete('alice', 'e', 0);
-    for (const kind of ['events', 'bytes', 'shared']) {
+    for (const kind of ['events', 'bytes', 'feed']) {
       const writer = log(kind + session).open({ kind, maxBytes: 1500, session, ttlMs });
       for (const size of [700, 700, 100]) writer.append('x'.repeat(size));
       await writer.flush();
-      await log('shared' + session).read(0);
+      await log('feed' + session).read(0);
     }
     await Promise.all([records.list('alice', 9, 0), store.logs.usage(0), store.counters.usage(0)]);
     await store.dropSession('alice', 'dropped');
     await store.counters.dropSession('alice', 'dropped');
     if (session === 'cleared') await store.clear();
   }
-  const burst = log('burst').open({ kind: 'shared', maxBytes: 1500, ttlMs });
+  const burst = log('burst').open({ kind: 'feed', maxBytes: 1500, ttlMs });
   await burst.flush();
   await log('burst').read(0);
   for (const size of [1000, 1000]) burst.append('x'.repeat(size));
@@ -222,7 +222,7 @@ describeRedis('one server', () => {
     for (const owner of ['principal:alice', 'anonymous']) {
       await records.write(owner, 'k', { session: 's', ttlMs: 50 }, 0);
       await store.counters.charge({ ...chargeOf(owner), windowMs: 50 }, 0);
-      const terms = { kind: 'shared', maxBytes: 99, session: 's', ttlMs: 50 };
+      const terms = { kind: 'feed', maxBytes: 99, session: 's', ttlMs: 50 };
       await store.logs.at(owner, 'k', Date.now).open(terms).flush();
     }
     await until(async () => (await keys()).length === 0);

@@ -7,7 +7,7 @@ import { unreliable } from './unreliable.js';
 
 jest.setTimeout(60_000);
 
-const KINDS = ['bytes', 'events', 'shared'];
+const KINDS = ['bytes', 'events', 'feed'];
 const termsOf = (kind, more) => ({ kind, maxBytes: 2 ** 23, ttlMs: 3_600_000, ...more });
 const logOf = (store, key = 'k') => store.logs.at('alice', key, Date.now);
 const pass = (ms, end = Date.now() + ms) => until(() => Date.now() > end);
@@ -175,7 +175,7 @@ describeRedis('logs in Redis', () => {
     });
   });
 
-  test.each(['events', 'shared'])(
+  test.each(['events', 'feed'])(
     'a follower gets a whole burst of %s past the limit',
     async (kind) => {
       const [writing, reading] = [await instance(), await instance()];
@@ -191,7 +191,7 @@ describeRedis('logs in Redis', () => {
     },
   );
 
-  test.each(['events', 'shared'])(
+  test.each(['events', 'feed'])(
     'a last burst of %s is trimmed and weighed again, though its reader has left',
     async (kind) => {
       const [writing, reading] = [await instance(), await instance()];
@@ -207,11 +207,11 @@ describeRedis('logs in Redis', () => {
     },
   );
 
-  test("a burst on one shared log takes no room from a quiet one's events", async () => {
+  test("a burst on one feed takes no room from a quiet one's events", async () => {
     const { store } = await instance({ maxLogBytes: 2 ** 20 });
-    const [busy, quiet] = ['busy', 'quiet'].map((key) => logOf(store, key).open(termsOf('shared')));
+    const [busy, quiet] = ['busy', 'quiet'].map((key) => logOf(store, key).open(termsOf('feed')));
     for (let n = 0; n < 3000; n++) busy.append('x'.repeat(1000));
-    for (let n = 0; n < 9; n++) logOf(store, `other ${n}`).open(termsOf('shared')).append('a');
+    for (let n = 0; n < 9; n++) logOf(store, `other ${n}`).open(termsOf('feed')).append('a');
     for (const text of ['1', '2']) quiet.append(text);
     await quiet.flush();
     expect((await readAll(logOf(store, 'quiet'))).text).toBe('12');
@@ -219,11 +219,11 @@ describeRedis('logs in Redis', () => {
 
   test('an event that finds no room shows as a gap, and the last one still arrives', async () => {
     const { store, network } = await instance({ maxLogBytes: 20_000 });
-    const writer = logOf(store).open(termsOf('shared'));
+    const writer = logOf(store).open(termsOf('feed'));
     writer.append('1');
     await writer.flush();
     network.state = 'cut';
-    logOf(store, 'busy').open(termsOf('shared')).append('x'.repeat(25_000));
+    logOf(store, 'busy').open(termsOf('feed')).append('x'.repeat(25_000));
     writer.append('2');
     writer.append('3');
     await expect(writer.end()).rejects.toThrow(StoreUnavailableError);
@@ -234,7 +234,7 @@ describeRedis('logs in Redis', () => {
 
   test('clear forgets the events that are waiting', async () => {
     const { store, network } = await instance();
-    const writer = logOf(store).open(termsOf('shared'));
+    const writer = logOf(store).open(termsOf('feed'));
     // This lets the store find out that there is no earlier format to clear first.
     await store.dropSession('alice', 's');
     network.state = 'cut';
@@ -299,16 +299,16 @@ describeRedis('logs in Redis', () => {
     expect((await readAll(logOf(reading.store))).text).toBe('abcd');
   });
 
-  test('what waits for a shared log is bounded, and its loss shows as a trim', async () => {
+  test('what waits for a feed is bounded, and its loss shows as a trim', async () => {
     const [{ store, network }, reading] = [
       await instance({ maxLogBytes: 20_000 }),
       await instance(),
     ];
-    const writer = logOf(store).open(termsOf('shared'));
+    const writer = logOf(store).open(termsOf('feed'));
     network.state = 'cut';
     for (let n = 0; n < 1000; n++) writer.append(String(n).padEnd(1000));
-    for (let n = 0; n < 30; n++) logOf(store, `other ${n}`).open(termsOf('shared')).append('a');
-    const refused = logOf(store, 'last').open(termsOf('shared'));
+    for (let n = 0; n < 30; n++) logOf(store, `other ${n}`).open(termsOf('feed')).append('a');
+    const refused = logOf(store, 'last').open(termsOf('feed'));
     await expect(refused.flush()).rejects.toThrow(/too much is waiting/);
     network.state = 'up';
     const page = await until(() => logOf(reading.store).read(0));

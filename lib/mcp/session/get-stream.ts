@@ -9,7 +9,7 @@ import { discard, linger } from './call-streams.js';
 import type { SessionFields } from './record.js';
 import type { SessionStreams } from './streams.js';
 
-const TERMS: LogTerms = { kind: 'shared', maxBytes: 2 ** 20, ttlMs: 5 * 60_000 };
+const TERMS: LogTerms = { kind: 'feed', maxBytes: 2 ** 20, ttlMs: 5 * 60_000 };
 
 /**
  * Most GET streams are idle for hours, and to watch a remote log costs a read each second. So the

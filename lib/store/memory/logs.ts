@@ -127,9 +127,9 @@ export class MemoryLogs implements Logs {
     for (const log of this.#logs.values()) this.#drop(log);
   }
 
-  /** A shared log is looked up for each write, since it may have expired and must begin again. */
+  /** A feed is looked up for each write, since it may have expired and must begin again. */
   #writerOf(findOrCreate: () => StoredLog, { kind }: LogTerms): LogWriter {
-    const own = kind === 'shared' ? undefined : findOrCreate();
+    const own = kind === 'feed' ? undefined : findOrCreate();
     const current = () => own ?? findOrCreate();
     return Object.assign(new Breakable(own), {
       append: (chunk: string | Uint8Array) => this.#append(current(), chunk),
@@ -221,7 +221,7 @@ export class MemoryLogs implements Logs {
   #account(log: StoredLog, expiresAt?: number): void {
     const { owner, terms, state, content, entry } = log;
     const now = log.now();
-    expiresAt ??= state !== 'open' || terms.kind === 'shared' ? now + terms.ttlMs : Infinity;
+    expiresAt ??= state !== 'open' || terms.kind === 'feed' ? now + terms.ttlMs : Infinity;
     // A burst is about to be trimmed, and nobody else should lose a log to it.
     const size = log.trimScheduled ? Math.min(content.size, this.limitOf(terms)) : content.size;
     const weight = BYTES_PER_LOG + size;
@@ -234,7 +234,7 @@ export class MemoryLogs implements Logs {
 
   /** Whether eviction would cut somebody off. An open log of events is only trimmed. */
   #inUse({ id, state, terms: { kind } }: StoredLog): boolean {
-    return state === 'open' && (kind === 'bytes' || (kind === 'shared' && this.#watchers.has(id)));
+    return state === 'open' && (kind === 'bytes' || (kind === 'feed' && this.#watchers.has(id)));
   }
 
   #mayPin({ owner, entry }: StoredLog, weight: number): boolean {
@@ -280,7 +280,7 @@ export class MemoryLogs implements Logs {
 
   #reviewUse(id: string): void {
     const log = this.#logs.get(id);
-    if (log?.entry && log.terms.kind === 'shared') this.#account(log, log.entry.expiresAt);
+    if (log?.entry && log.terms.kind === 'feed') this.#account(log, log.entry.expiresAt);
   }
 
   #wake(id: string): void {

@@ -27,7 +27,7 @@ export interface Piece {
   state: LogPage['state'];
   /** How many events before it were dropped while they waited to be sent. */
   skipped: number;
-  /** The cursor that it follows, or in a shared log a number that no other piece from here has. */
+  /** The cursor that it follows, or in a feed a number that no other piece from here has. */
   position: number;
 }
 
@@ -79,8 +79,7 @@ export class LogSender {
     const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned: false };
     // An open log with one writer expires far ahead, so it is reported only now and then. Any
     // other's expiry moves with each write.
-    if (kind !== 'shared' && state === 'open')
-      this.#weighOpen(name, entry, kind === 'bytes', chunks);
+    if (kind !== 'feed' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes', chunks);
     else ledger.note(entry);
     if (Number(size) > maxBytes && !this.#bursting.has(id)) void this.#trimBurst(name);
     return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };

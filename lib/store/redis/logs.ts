@@ -4,12 +4,12 @@ import { MemoryLogs } from '../memory/logs.js';
 import { pinLimitsOf } from '../sizes.js';
 import type { Bus } from './bus.js';
 import { nameOf } from './encoding.js';
+import { Feeds } from './feeds.js';
 import { type Items, LOG_PREFIX, logKeys } from './items.js';
 import type { Link } from './link.js';
 import { LogSender, type LogName } from './log-sender.js';
 import { News } from './news.js';
 import { OwnLog, TICK_MS } from './own-log.js';
-import { SharedLogs } from './shared-logs.js';
 
 /** Messages only hasten a reader. After this long without one, a poll finds what they have missed. */
 const POLL_MS = 1000;
@@ -33,7 +33,7 @@ interface Following {
 export class RedisLogs implements Logs {
   readonly #copies: MemoryLogs;
   readonly #sender: LogSender;
-  readonly #shared: SharedLogs;
+  readonly #feeds: Feeds;
   /** Logs that are written here, by id, until Redis has all of each. */
   readonly #own = new Map<string, OwnLog>();
   readonly #followed = new Map<string, Following>();
@@ -53,7 +53,7 @@ export class RedisLogs implements Logs {
     ledger.pinLimits = pinLimitsOf(maxBytes);
     this.#copies = new MemoryLogs(maxBytes);
     this.#sender = new LogSender(link, ledger, this.#copies);
-    this.#shared = new SharedLogs(link, this.#sender, maxBytes);
+    this.#feeds = new Feeds(link, this.#sender, maxBytes);
   }
 
   at(owner: string, key: string, now: () => number): Log {
@@ -65,9 +65,7 @@ export class RedisLogs implements Logs {
     let hasRead = false;
     return {
       open: (terms) =>
-        terms.kind === 'shared'
-          ? this.#shared.open(name, terms)
-          : this.#open(name, key, terms, now),
+        terms.kind === 'feed' ? this.#feeds.open(name, terms) : this.#open(name, key, terms, now),
       read: async (after) => {
         const own = this.#own.get(name.id) ?? held;
         if (!own) {
@@ -90,7 +88,7 @@ export class RedisLogs implements Logs {
         };
       },
       delete: async () => {
-        this.#shared.discard(name.id);
+        this.#feeds.discard(name.id);
         await Promise.all([copy.delete(), this.items.remove(LOG_PREFIX, name.id)]);
       },
     };
@@ -103,18 +101,18 @@ export class RedisLogs implements Logs {
   /** Drops what this process holds. The caller removes the same logs from Redis. */
   dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     this.#copies.dropSession(owner, session, tenant);
-    this.#shared.dropSession(owner, session, tenant);
+    this.#feeds.dropSession(owner, session, tenant);
   }
 
   clear(): void {
     this.#copies.clear();
-    this.#shared.clear();
+    this.#feeds.clear();
   }
 
   /** Stores what it can. A log that is still open reads as broken once its lease has run out. */
   async close(): Promise<void> {
     const own = Array.from(this.#own.values(), (log) => log.flush());
-    await Promise.allSettled([...own, this.#shared.flush()]);
+    await Promise.allSettled([...own, this.#feeds.flush()]);
     clearInterval(this.#ticker);
     clearInterval(this.#poll);
   }

@@ -21,7 +21,7 @@ const WAKE_ONLY = `'""'`;
  *   `removed`, is a mark that keeps the writer from creating the log again.
  * - `followedUntil`: until then, another instance is taken to be reading.
  * - `writer`, `leaseUntil`, and `doubted` once a reader has given a lapsed lease a second period.
- * - `senders`: for a shared log, the number and time of each instance's latest piece.
+ * - `senders`: for a feed, the number and time of each instance's latest piece.
  * - `trimAt` and `trimTo`: when a burst is next trimmed, and up to which cursor.
  * - `keptAt`: when an open log's expiry was last put off.
  */
@@ -105,26 +105,26 @@ end
 -- position, and its chunks. Creates the log if it is missing, so that a writer restores what a
 -- failover has lost. Gives 0 if it has been removed.
 function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, skipped, count, isShortText)
-  local key, content, shared = KEYS[k], KEYS[k + 1], kind == 'shared'
+  local key, content, isFeed = KEYS[k], KEYS[k + 1], kind == 'feed'
   local position, chunks = tonumber(ARGV[v + 1]), v + 2
   local log, head = parseLog(call('GET', key))
-  -- A shared log is joined whoever created it. Any other under this name is an earlier one.
-  local created = not log or (head ~= ARGV[v] and (log.state == 'removed' or not shared))
+  -- A feed is joined whoever created it. Any other under this name is an earlier one.
+  local created = not log or (head ~= ARGV[v] and (log.state == 'removed' or not isFeed))
   if created then
     head = ARGV[v]
-    log = { kind = kind, state = 'open', followedUntil = 0, senders = shared and {} or nil }
+    log = { kind = kind, state = 'open', followedUntil = 0, senders = isFeed and {} or nil }
     empty(content, log, 0)
   end
   if log.state == 'removed' then return 0 end
   -- Where Redis has evicted the content alone, new content must not take its place.
   if count > 0 and log.size > 0 and call('EXISTS', content) == 0 then
-    empty(content, log, shared and log.last or 0)
+    empty(content, log, isFeed and log.last or 0)
   end
 
   -- A content key that this write creates has no expiry yet.
   local last, state, contentHasExpiry = log.last, log.state, log.size > 0 and skipped == 0
-  local from = shared and last + skipped or position
-  if state == 'open' and not (shared and isRepeat(log, writer, position)) then
+  local from = isFeed and last + skipped or position
+  if state == 'open' and not (isFeed and isRepeat(log, writer, position)) then
     log.maxBytes = maxBytes
     if newState == 'broken' then
       empty(content, log, 0)
@@ -137,8 +137,8 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
     end
   end
 
-  if not shared then log.writer, log.leaseUntil, log.doubted = writer, now + ${LEASE_MS}, nil end
-  local hasLiveWriter = not shared and log.state == 'open'
+  if not isFeed then log.writer, log.leaseUntil, log.doubted = writer, now + ${LEASE_MS}, nil end
+  local hasLiveWriter = not isFeed and log.state == 'open'
   if hasLiveWriter and contentHasExpiry and log.keptAt > now - ${LEASE_MS} then
     saveLog(key, head, log, 'KEEPTTL')
   else
@@ -150,7 +150,7 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
   end
 
   local epoch, followed = head:sub(1, 12), log.followedUntil > now
-  if created or log.state ~= state or (log.last > last and (followed or shared)) then
+  if created or log.state ~= state or (log.last > last and (followed or isFeed)) then
     local news = followed and isShortText and announcementOf(epoch, log, from, chunks, count)
     publish(nameIn(key), news or ${WAKE_ONLY})
   end

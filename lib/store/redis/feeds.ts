@@ -15,7 +15,7 @@ interface Goal {
   state: LogPage['state'];
 }
 
-/** What this instance has yet to write to one shared log. It exists only while there is some. */
+/** What this instance has yet to write to one feed. It exists only while there is some. */
 interface Queue {
   readonly name: LogName;
   terms: LogTerms;
@@ -35,8 +35,8 @@ interface Queue {
   sending: boolean;
 }
 
-/** Writes to shared logs. All writers of one log in this process share a queue, and so an order. */
-export class SharedLogs {
+/** Writes to feeds. All writers of one feed in this process share a queue, and so an order. */
+export class Feeds {
   readonly #queues = new Map<string, Queue>();
   readonly #retrying = new Set<Queue>();
   #pieces = 0;
