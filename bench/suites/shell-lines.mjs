@@ -42,5 +42,8 @@ export const LONG = {
   'inline script': (length) =>
     `python3 - <<'EOF'\n${filled(length, (at) => `s = s.replace("a${at}", f(b))\n`)}open('a', 'w')\nEOF`,
   nesting: (length) => filled(length, (at) => `${nested(50, `echo ${at}`)}\n`),
+  substitutions: (length) => filled(length, (at) => `v${at}=$(git rev-parse "HEAD~${at}")\n`),
+  'unclosed substitutions': (length) =>
+    `${'$('.repeat(6)}${filled(length, (at) => `echo ${at}; `)}`,
   operands: (length) => `rm -f${filled(length, (at) => ` src/old/file-${at}.ts`)}`,
 };

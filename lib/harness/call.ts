@@ -14,7 +14,8 @@ import {
 } from './paths.js';
 import { Project } from './project.js';
 import type { Session } from './sessions.js';
-import { commandsOf, type ShellCommand } from './shell/commands.js';
+import { commandsOf } from './shell/commands.js';
+import type { ShellCommand } from './shell/shell-command.js';
 import { EXPANSION } from './shell/words.js';
 import type { Change } from './shell/writes.js';
 import { commandIn, folderIn, isTextList, patchIn, type Tool } from './tools.js';
@@ -59,12 +60,14 @@ export interface ToolCall {
  * One thing that a call does. It is a command of a shell line, a change that such a command makes,
  * a file that a tool names, or with none of these, all that the call does.
  */
-export interface Step {
-  command?: ShellCommand;
-  change?: Change;
-  path?: string | undefined;
-  /** The offsets in `path` from which a glob is tried. */
-  roots?: number[] | undefined;
+export class Step {
+  constructor(
+    readonly command?: ShellCommand,
+    readonly change?: Change,
+    readonly path?: string,
+    /** The offsets in `path` from which a glob is tried. */
+    readonly roots?: number[],
+  ) {}
 }
 
 /** What all the steps of a call have in common. */
@@ -86,7 +89,7 @@ export function callOf(event: ToolEvent, caller: Caller, session?: Session): Cal
   const named = tool.kind === 'shell' ? [] : stepsOfFiles(tool, input, setting);
   if (named instanceof Refusal) return named;
   const steps = named.length > 0 ? inLine.concat(named) : inLine;
-  return new Call(tool, input, setting, steps.length > 0 ? steps : [{}]);
+  return new Call(tool, input, setting, steps.length > 0 ? steps : [new Step()]);
 }
 
 export class Call implements ToolCall {
@@ -179,11 +182,11 @@ function stepsOfLine(input: Payload, { harness, project, grammar }: Setting): St
 
   const steps: Step[] = [];
   for (const command of commands) {
-    steps.push({ command });
+    steps.push(new Step(command));
     for (const change of command.changes) {
       if (project.isScratch(change.path)) continue;
       const path = change.how === 'within' ? undefined : change.path;
-      steps.push({ command, change, path, roots: path ? project.rootsOf(path) : undefined });
+      steps.push(new Step(command, change, path, path ? project.rootsOf(path) : undefined));
     }
   }
   return steps;
@@ -195,7 +198,7 @@ function stepsOfFiles({ acts }: Tool, input: Payload, { project }: Setting): Ste
   if (!pathsFit(paths, project.cwd)) return PATHS_TOO_LONG;
   return paths.map((given) => {
     const path = resolvePath(given, project.cwd);
-    return { path, roots: project.rootsOf(path) };
+    return new Step(undefined, undefined, path, project.rootsOf(path));
   });
 }
 

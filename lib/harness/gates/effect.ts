@@ -2,7 +2,7 @@ import { idOf } from '../../registry/identity.js';
 import type { Call, Step } from '../call.js';
 import { resolvePath } from '../paths.js';
 import type { Project } from '../project.js';
-import type { ShellCommand } from '../shell/commands.js';
+import type { ShellCommand } from '../shell/shell-command.js';
 import { isUnknown } from '../shell/places.js';
 import type { CompiledGate, Run } from './gate.js';
 import { type CompiledMatcher, type Hit, NO_HITS } from './matcher.js';
@@ -144,14 +144,14 @@ function runsIn(project: Project, command: ShellCommand): boolean {
 function staysIn(project: Project, command: ShellCommand): boolean {
   for (let wrapper = command.parent; wrapper; wrapper = wrapper.parent) {
     const { folder: own, words } = wrapper;
-    const folders = foldersOf({ ...wrapper, words: words.slice(0, MAX_WRAPPER_WORDS) });
+    const folders = foldersOf(wrapper, words.slice(0, MAX_WRAPPER_WORDS));
     if (folders.some((folder) => folder !== own && !project.contains(folder))) return false;
   }
-  return foldersOf(command).every((folder) => project.contains(folder));
+  return foldersOf(command, command.words).every((folder) => project.contains(folder));
 }
 
 /** Where a command works, as in `npm --prefix ../other test` and `npm test -w a -w ../other`. */
-function foldersOf({ program, words, folder }: ShellCommand): (string | undefined)[] {
+function foldersOf({ program, folder }: ShellCommand, words: string[]): (string | undefined)[] {
   const [given] = valuesIn(words, FOLDER_OPTION);
   const root = given === undefined ? folder : folderFrom(folder, given);
   const option = WORKSPACE_OPTIONS.get(program);

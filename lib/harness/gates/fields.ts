@@ -2,7 +2,7 @@
 import picomatch from 'picomatch';
 import type { Call, Step } from '../call.js';
 import { CommandPattern, type Match } from '../shell/command-pattern.js';
-import type { ShellCommand } from '../shell/commands.js';
+import type { ShellCommand } from '../shell/shell-command.js';
 import { commandIn, type Tool } from '../tools.js';
 import { compileGlob } from './glob.js';
 

@@ -1,4 +1,4 @@
-import type { ShellCommand } from './commands.js';
+import type { ShellCommand } from './shell-command.js';
 import { EXPANSION, isOption, looseWords, programOf } from './words.js';
 
 const SHORT_OPTIONS = /^-[a-z]+$/i;

@@ -5,6 +5,7 @@ import { costToParse } from './parser-cost.js';
 import { PastLimit, Places } from './places.js';
 import { bashOf } from './powershell.js';
 import { outputsOf, printedBy, textIn } from './redirects.js';
+import { ShellCommand } from './shell-command.js';
 import {
   endsInExit,
   type Failures,
@@ -17,7 +18,7 @@ import {
 } from './status.js';
 import { braceExpansionOf, looseWords, programOf } from './words.js';
 import { unwrap, type Wrapped } from './wrappers.js';
-import { type Change, changesBy, NO_CHANGES, writesAmong } from './writes.js';
+import { type Change, changesBy, writesAmong } from './writes.js';
 
 const MAX_COMMANDS = 10_000;
 const TOO_MANY_COMMANDS = new Refusal(
@@ -30,27 +31,6 @@ const MAX_DEPTH = 8;
 const ALLOWANCE = 128 * 1024;
 const ALLOWANCE_PER_CHARACTER = 8;
 const MAY_SUBSTITUTE = /[`(]|\$\{/;
-
-export interface ShellCommand {
-  program: string;
-  words: string[];
-  /** Where it is `unparsed`: the program that each word would name. */
-  programs?: string[];
-  /** A `wrapper` only runs other commands of the list. `unparsed` holds the words of a line. */
-  form: 'simple' | 'wrapper' | 'unparsed';
-  /** The line can only succeed if this command has run and succeeded. */
-  proven: boolean;
-  /** Where it runs, if the harness has said where the line begins. */
-  folder: string | undefined;
-  /** What it does to files, by its own work and by its redirects. */
-  changes: Change[];
-  /** The wrapper that runs it. */
-  parent?: ShellCommand | undefined;
-  /** The command whose output is piped into it. */
-  source?: ShellCommand | undefined;
-  /** The text that the line itself gives it to read. */
-  stdin?: string | undefined;
-}
 
 /** The shell that a line is given to. */
 export interface Shell {
@@ -117,10 +97,11 @@ class LineReader {
     const { folder } = this.shell;
     // So long a line is most often a here-document on its way into a file.
     const writes = writesAmong(words) || (this.allowance < 0 && text.includes('>'));
-    const changes = writes ? [{ how: 'within', path: folder ?? '.' } as const] : [];
-    const programs = words.map(programOf);
-    const form = 'unparsed';
-    this.commands.push({ program: '', programs, words, form, proven: false, folder, changes });
+    const command = new ShellCommand('', words, false, folder);
+    command.form = 'unparsed';
+    command.programs = words.map(programOf);
+    if (writes) command.changes = [{ how: 'within', path: folder ?? '.' }];
+    this.commands.push(command);
     this.complete = false;
   }
 
@@ -185,6 +166,8 @@ class LineReader {
       const decides = index === statements.length - 1 || stopsOnFailure(command, this.#failures);
       if (background) this.#visitApart(command, false, depth);
       else this.#visit(command, proven && decides, depth);
+      // The statement may be in the old generation, and would keep its tree until a full collection.
+      (statements[index] as { command: unknown }).command = undefined;
     }
   }
 
@@ -237,7 +220,9 @@ class LineReader {
       }
     }
     const outputs = redirects && this.#places.place(outputsOf(redirects));
-    this.#add(words, (redirects && textIn(redirects)) ?? printedBy(this.#source), proven, depth);
+    const input = (redirects && textIn(redirects)) ?? printedBy(this.#source);
+    // A copy has no spare room, which is most of a short list that has been pushed to.
+    this.#add(words.slice(), input, proven, depth);
     if (outputs) this.#addToLast(outputs);
   }
 
@@ -274,17 +259,7 @@ class LineReader {
   }
 
   #push(program: string, words: string[], proven: boolean): ShellCommand {
-    const command: ShellCommand = {
-      program,
-      words,
-      form: 'simple',
-      proven,
-      folder: this.#places.folder,
-      changes: NO_CHANGES,
-      parent: undefined,
-      source: this.#source,
-      stdin: undefined,
-    };
+    const command = new ShellCommand(program, words, proven, this.#places.folder, this.#source);
     if (this.commands.push(command) > MAX_COMMANDS) throw new PastLimit(TOO_MANY_COMMANDS);
     return command;
   }

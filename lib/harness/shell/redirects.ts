@@ -1,5 +1,5 @@
 import type { Redirection } from 'unbash';
-import type { ShellCommand } from './commands.js';
+import type { ShellCommand } from './shell-command.js';
 import type { Change } from './writes.js';
 
 /** The files that redirects write, as the line gives them. */

@@ -1,0 +1,29 @@
+import { type Change, NO_CHANGES } from './writes.js';
+
+/**
+ * One command of a shell line. It is a class because, after a long line, V8 would make each object
+ * of a literal in the old generation, where dead ones keep all that they point to alive.
+ */
+export class ShellCommand {
+  /** A `wrapper` only runs other commands of the list. `unparsed` holds the words of a line. */
+  form: 'simple' | 'wrapper' | 'unparsed' = 'simple';
+  /** Where it is `unparsed`: the program that each word would name. */
+  programs: string[] | undefined;
+  /** What it does to files, by its own work and by its redirects. */
+  changes: Change[] = NO_CHANGES;
+  /** The wrapper that runs it. */
+  parent: ShellCommand | undefined;
+  /** The text that the line itself gives it to read. */
+  stdin: string | undefined;
+
+  constructor(
+    readonly program: string,
+    readonly words: string[],
+    /** The line can only succeed if this command has run and succeeded. */
+    public proven: boolean,
+    /** Where it runs, if the harness has said where the line begins. */
+    readonly folder: string | undefined,
+    /** The command whose output is piped into it. */
+    readonly source?: ShellCommand,
+  ) {}
+}
