@@ -22,8 +22,8 @@ export interface RegistryOptions {
   /** Where state is kept. Default: `memoryStore()`. */
   store?: Store;
   /**
-   * How much of the heap running writes, turns and MCP calls, and open streams, may hold between
-   * them. Default: a sixth of the heap, and at least 44 MiB.
+   * How much of the heap running writes, turns and MCP calls, large bodies and open streams may
+   * hold between them. Default: a sixth of the heap, and at least 44 MiB.
    */
   maxRunningBytes?: number;
   /** The clock, in milliseconds. Default: `Date.now`. */

@@ -5,7 +5,8 @@ import { join } from 'node:path';
 import { brotliCompressSync, deflateSync, gzipSync } from 'node:zlib';
 import { afterAll, afterEach, beforeAll, describe, expect, jest, test } from '@jest/globals';
 import express from 'express';
-import { jsonBodyReader } from '../../lib/http/json-body.js';
+import { readJsonBody } from '../../lib/http/json-body.js';
+import { RunningWork } from '../../lib/registry/running-work.js';
 import { serve } from '../support/serve.js';
 
 const MIB = 2 ** 20;
@@ -14,10 +15,10 @@ const fileOf = (bytes) =>
   JSON.stringify({ content: 'é = { "a": [1, 2] }; // ✓\\\n'.repeat(bytes / 30) });
 
 async function echo(maxBytes, onRequest) {
-  const read = jsonBodyReader(maxBytes);
+  const budget = { running: new RunningWork(128 * MIB), owner: 'owner', maxBytes };
   return serve(
     express().use((req, res) => {
-      void read(req, res, 'owner').then((body) => res.json(body.value ?? body.detail));
+      void readJsonBody(req, res, budget).then((body) => res.json(body.value ?? body.detail));
       onRequest?.(req);
     }),
   );
@@ -84,7 +85,7 @@ describe('in a process with a heap of 256 MB', () => {
   let url;
 
   beforeAll(async () => {
-    const execArgv = ['--max-old-space-size=256', '--import=tsx'];
+    const execArgv = ['--max-old-space-size=256', '--max-semi-space-size=1', '--import=tsx'];
     child = fork(join(__dirname, 'small-heap-server.ts'), { execArgv });
     const [port] = await Promise.race([once(child, 'message'), once(child, 'exit')]);
     if (child.exitCode !== null) throw new Error('The server did not start.');
@@ -130,18 +131,18 @@ describe('in a process with a heap of 256 MB', () => {
     'survives crowds whose bodies of %s are all held, and still reads an ordinary one',
     async (_, textOf) => {
       const body = gzipSync(textOf());
-      for (const kind of ['address ', 'principal:']) {
-        const crowd = Array.from({ length: 8 }, (_, n) => send('hold', kind + n, body, GZIP));
-        // The first crowd has left the room of the second untouched.
-        expect(new Set(await Promise.all(crowd))).toEqual(new Set([200, 503]));
-      }
+      const crowdOf = (kind) =>
+        Promise.all(Array.from({ length: 8 }, (_, n) => send('hold', kind + n, body, GZIP)));
+      expect(new Set(await crowdOf('address '))).toEqual(new Set([200, 503]));
+      expect(await send('read', 'principal:a', fileOf(2 * MIB))).toBe(200);
+      expect(await crowdOf('principal:')).toContain(503);
       expect(await send('read', 'address 0', JSON_TEXT)).toBe(200);
     },
     120_000,
   );
 
   test("one owner's bodies leave room for another's, and give theirs back", async () => {
-    const file = fileOf(8 * MIB);
+    const file = fileOf(4 * MIB);
     const statuses = [];
     for (let sent = 0; sent < 3; sent++) statuses.push(await send('hold', 'a', file));
     expect(statuses).toEqual([200, 200, 503]);

@@ -1,8 +1,9 @@
 // Reads bodies in a process of its own. /hold keeps each one until /release is called.
 import express from 'express';
-import { jsonBodyReader } from '../../lib/http/json-body.js';
+import { readJsonBody } from '../../lib/http/json-body.js';
+import { DEFAULT_MAX_RUNNING_BYTES, RunningWork } from '../../lib/registry/running-work.js';
 
-const read = jsonBodyReader(16 * 2 ** 20);
+const budget = { running: new RunningWork(DEFAULT_MAX_RUNNING_BYTES), maxBytes: 16 * 2 ** 20 };
 const held = [];
 const server = express()
   .post('/release', (_req, res) => {
@@ -10,7 +11,7 @@ const server = express()
     res.end();
   })
   .post('/:action', async (req, res) => {
-    const body = await read(req, res, req.get('X-Owner'));
+    const body = await readJsonBody(req, res, { ...budget, owner: req.get('X-Owner') });
     res.status(body.status ?? 200).flushHeaders();
     if (req.params.action === 'hold' && !body.code) await new Promise((done) => held.push(done));
     res.end(body.code ?? typeof body.value);

@@ -24,7 +24,8 @@ async function setUpFilling(options) {
       });
       if (!held) {
         events.removeAllListeners('held');
-        expect(await refusalOf(response)).toEqual(FULL);
+        // A large body may find no room while it is still being read.
+        expect([FULL, [503, 'too_many_bodies']]).toContainEqual(await refusalOf(response));
         return running;
       }
       running.push({ ...held, response });

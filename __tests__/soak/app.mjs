@@ -6,6 +6,7 @@ import * as sessionward from 'sessionward';
 import { z } from 'zod';
 
 const gates = [{ name: 'plan', blocks: [{ kind: 'write' }], openedBy: [{ tool: 'make_plan' }] }];
+const rules = [({ input }) => input.pauseMs && sleep(input.pauseMs)];
 
 /**
  * Serves an app with every part. A request's body is a job, which says how long the work takes
@@ -42,7 +43,7 @@ export async function serve({ registry, flood, routers, effect }) {
     if (req.headers['x-login']) req.user = { id: req.headers['x-login'] };
     next();
   });
-  app.use('/hooks', sessionward.harnessGuard({ registry, flood, gates }));
+  app.use('/hooks', sessionward.harnessGuard({ registry, flood, gates, rules }));
   for (const [path, options] of Object.entries(routers)) {
     app.use(
       path,

@@ -83,20 +83,25 @@ async function listenOn() {
   return () => streams.filter((stream) => !stream.closed).length;
 }
 
-/** More work of each kind than may run, and readers that read nothing, until the trial ends. */
-async function holdOn() {
-  const forever = { chunks: 1, chunkBytes: 2000, pauseMs: HOUR_MS };
-  const hold = async (...parts) => {
-    const response = await open(...parts);
-    if (response.statusCode !== 200) response.resume();
-  };
-  const call = (login, n, job) =>
-    statelessCall('/mcp', { ...login, 'x-agent-id': `agent-${n}` }, { pauseMs: HOUR_MS, ...job });
+const forever = { chunks: 1, chunkBytes: 2000, pauseMs: HOUR_MS };
+const call = (login, n, job) =>
+  statelessCall('/mcp', { ...login, 'x-agent-id': `agent-${n}` }, { pauseMs: HOUR_MS, ...job });
+async function hold(...parts) {
+  const response = await open(...parts);
+  if (response.statusCode !== 200) response.resume();
+}
+
+/** Work that runs until the trial ends, and that just leaves room for the largest body. */
+async function holdSome() {
   await inLanes(8, 110, () => hold(...turn(user('turns'), forever)));
-  await inLanes(1, 5, async (n) => {
+  await inLanes(1, 6, async (n) => {
     start(...call(user('bodies'), n, { text: wide(MIB) }));
     await sleep(2);
   });
+}
+
+/** More work of each kind than may run, and readers that read nothing. */
+async function holdAll() {
   await inLanes(4, 3000, async (n) => {
     const login = user(`busy-${n % 10}`);
     if (n % 3 === 0) start(...call(login, n));
@@ -142,18 +147,24 @@ function fillTheBuffers() {
   ];
 }
 
-/** More of the largest bodies at once than there is room for, from users and from strangers. */
-function sendLargeBodies() {
-  const bodyOf = (tool_input) =>
-    Buffer.from(JSON.stringify(hook({}, 'large', 'PreToolUse', 'Write', { tool_input })[3]));
+/** More of the largest bodies than there is room for, from users and strangers, for a slow rule. */
+async function sendLargeBodies(lanes) {
+  const bodyOf = (input) => {
+    const tool_input = { ...input, pauseMs: 200 };
+    return Buffer.from(JSON.stringify(hook({}, 'large', 'PreToolUse', 'Note', { tool_input })[3]));
+  };
   const bodies = [
-    bodyOf({ file_path: '/a', content: wide(14.5 * MIB) }),
-    bodyOf({ file_path: '/a', rows: Array.from({ length: 400_000 }, () => ({})) }),
+    bodyOf({ content: wide(14.5 * MIB) }),
+    bodyOf({ rows: Array.from({ length: 400_000 }, () => ({})) }),
   ];
-  return inLanes(16, 48, (n) => {
+  let read = 0;
+  await inLanes(lanes, 3 * lanes, async (n) => {
     const login = n % 2 ? user(`large-${n}`) : stranger(n);
-    return served('POST', '/hooks/claude', login, bodies[n % 3 === 2 ? 1 : 0]);
+    const { status, text } = await send('POST', '/hooks/claude', login, bodies[+(n % 3 === 2)]);
+    assert.equal(status, 200);
+    if (text === '{}') read += 1;
   });
+  return read;
 }
 
 const visit = await lightUser();
@@ -175,13 +186,15 @@ await show('At rest');
 const openStreams = await listenOn();
 await show(`With ${openStreams()} idle streams`);
 assert.ok(openStreams() > 2000 && openStreams() < STREAMS, 'The streams met no limit.');
-await holdOn();
-await show(`With work held, and ${openStreams()} idle streams`);
 await Promise.all(fillTheHeap());
-const { shares } = await show('With the heap filled');
-await sendLargeBodies();
+await show('With the heap filled');
+await holdSome();
+assert.equal(await sendLargeBodies(1), 3, 'A large body found no room.');
+await sendLargeBodies(16);
 await show('After large bodies');
-await Promise.all([...fillTheBuffers(), sendLargeBodies()]);
+await holdAll();
+const { shares } = await show(`With work held, and ${openStreams()} idle streams`);
+await Promise.all([...fillTheBuffers(), sendLargeBodies(16)]);
 pushing = false;
 await visiting;
 const visits = await visit();

@@ -1,6 +1,6 @@
 import { type Request, type RequestHandler, type Response, Router } from 'express';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
-import { jsonBodyReader, startOfBody } from '../http/json-body.js';
+import { readJsonBody, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
 import { closeConnectionAfter, sendJson, sendProblem } from '../http/respond.js';
 import { Refusal } from '../refusal.js';
@@ -17,7 +17,7 @@ import { inProcess, type InProcess } from './in-process.js';
 import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
 import { reportSessions, stateOf } from './state.js';
 
-const readBody = jsonBodyReader(16 * 2 ** 20);
+const MAX_BODY_BYTES = 16 * 2 ** 20;
 
 const CHECK: Route = { dialect: neutral, phase: 'pre' };
 const ROUTES = new Map<string, Route>([
@@ -153,7 +153,11 @@ async function payloadOf(
   owner: string,
 ): Promise<unknown> {
   if (req.method !== 'POST') return payloadOfQuery(queryOf(req));
-  const body = await readBody(req, res, owner);
+  const body = await readJsonBody(req, res, {
+    running: core.running,
+    owner,
+    maxBytes: MAX_BODY_BYTES,
+  });
   if (body instanceof Refusal) {
     if (body.code === 'too_many_bodies') return body;
     return new Refusal(

@@ -1,8 +1,7 @@
-import { getHeapStatistics } from 'node:v8';
 import zlib from 'node:zlib';
 import type { Request, Response } from 'express';
 import { Refusal } from '../refusal.js';
-import { Quota } from '../registry/quota.js';
+import type { RunningWork } from '../registry/running-work.js';
 import { weighText, weighValue } from './json-weight.js';
 import { discard, hastenCollection, Received, utf8 } from './received.js';
 
@@ -16,13 +15,6 @@ const START_BYTES = 16 * 1024;
 const MAX_WEIGHT = 40 * MIB;
 /** Even the densest JSON of this length may be parsed for a moment, and weighed afterwards. */
 const SAFE_TO_PARSE = 512 * 1024;
-
-const heapShare = getHeapStatistics().heap_size_limit / 8;
-/** At the least, one owner's heaviest body leaves room for another's file of 10 MB. */
-const TOTAL_ROOM = Math.floor(Math.max(1.5 * MAX_WEIGHT, Math.min(heapShare, 512 * MIB)));
-const OWNER_ROOM = Math.floor(Math.max(MAX_WEIGHT, TOTAL_ROOM / 4));
-/** One for the process, since all its routers share one heap. */
-const rooms = new Quota({ each: OWNER_ROOM, total: TOTAL_ROOM });
 
 type Inflate = (bytes: Buffer, options: { maxOutputLength: number }) => Buffer;
 
@@ -48,50 +40,49 @@ export interface JsonBody {
   parsedByApp: boolean;
   /** About what the value takes on the heap. */
   weight: number;
+  /** For a caller that counts the weight by itself from here on. */
+  room: { release(): void };
 }
 
 type Unread = Refusal<'malformed_body' | 'body_too_large' | 'too_many_bodies'>;
 
-/** `owner` is whose budget the request is. Never rejects. */
-export type JsonBodyReader = (
+/**
+ * Reads a JSON body of any content type, charset and encoding, parsed already or not. `owner` is
+ * whose budget the request is. Never rejects.
+ */
+export async function readJsonBody(
   req: Request,
   res: Response,
-  owner: string,
-) => Promise<JsonBody | Unread>;
-
-/** Reads a JSON body of any content type, charset and encoding, parsed already or not. */
-export function jsonBodyReader(maxBytes: number): JsonBodyReader {
+  { running, owner, maxBytes }: { running: RunningWork; owner: string; maxBytes: number },
+): Promise<JsonBody | Unread> {
   const maxWeight = Math.max(MAX_WEIGHT, 2.5 * maxBytes);
+  const room = new Room(req, res, running, owner);
+  const parsedByApp = req.readableEnded;
+  const body: unknown = parsedByApp ? req.body : await receive(req, maxBytes, room);
+  if (body instanceof Refusal) return body as Unread;
+  if (typeof body === 'object' && !Buffer.isBuffer(body)) {
+    return { value: body, parsedByApp, weight: weighValue(body, maxWeight), room };
+  }
 
-  return async (req, res, owner) => {
-    const room = new Room(req, res, owner);
-    const parsedByApp = req.readableEnded;
-    const body: unknown = parsedByApp ? req.body : await receive(req, maxBytes, room);
-    if (body instanceof Refusal) return body as Unread;
-    if (typeof body === 'object' && !Buffer.isBuffer(body)) {
-      return { value: body, parsedByApp, weight: weighValue(body, maxWeight) };
-    }
+  const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
+  const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
+  if (Buffer.isBuffer(body) && !parsedByApp) discard(body);
+  if (text instanceof Refusal) return text as Unread;
+  if (typeof text !== 'string' || text === '') return malformed('is empty');
 
-    const bytes = Buffer.isBuffer(body) && !parsedByApp ? inflate(body, req, maxBytes) : body;
-    const text = Buffer.isBuffer(bytes) ? decode(bytes, req) : bytes;
-    if (Buffer.isBuffer(body) && !parsedByApp) discard(body);
-    if (text instanceof Refusal) return text as Unread;
-    if (typeof text !== 'string' || text === '') return malformed('is empty');
-
-    const take = (weight: number): number | Unread => {
-      if (weight <= maxWeight && room.growTo(weight)) return weight;
-      starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
-      return weight > maxWeight ? TOO_HEAVY : NO_ROOM;
-    };
-    // To weigh text costs a third as much as to parse it, and to weigh a value far less.
-    const ahead = text.length > SAFE_TO_PARSE ? take(weighText(text, maxWeight)) : undefined;
-    const value = ahead instanceof Refusal ? ahead : parse(text);
-    if (value instanceof Refusal) return value as Unread;
-    const weight = ahead ?? take(weighValue(value, maxWeight));
-    if (weight instanceof Refusal) return weight;
-    if (!parsedByApp) req.body = value;
-    return { value, parsedByApp, weight };
+  const take = (weight: number): number | Unread => {
+    if (weight <= maxWeight && room.growTo(weight)) return weight;
+    starts.set(req, Buffer.from(text.slice(0, START_BYTES)));
+    return weight > maxWeight ? TOO_HEAVY : NO_ROOM;
   };
+  // To weigh text costs a third as much as to parse it, and to weigh a value far less.
+  const ahead = text.length > SAFE_TO_PARSE ? take(weighText(text, maxWeight)) : undefined;
+  const value = ahead instanceof Refusal ? ahead : parse(text);
+  if (value instanceof Refusal) return value as Unread;
+  const weight = ahead ?? take(weighValue(value, maxWeight));
+  if (weight instanceof Refusal) return weight;
+  if (!parsedByApp) req.body = value;
+  return { value, parsedByApp, weight, room };
 }
 
 const starts = new WeakMap<Request, Buffer>();
@@ -105,40 +96,36 @@ export async function startOfBody(req: Request): Promise<string> {
   return typeof start === 'string' ? start.slice(0, START_BYTES) : '';
 }
 
-/** What one body takes of its owner's room, until the response is over. */
+/** What one body takes of the room for running work, until the response is over. */
 class Room {
   #size = 0;
-  #giveBack: (() => void)[] | undefined;
+  #giveBack: (() => void) | undefined;
 
   constructor(
     private readonly req: Request,
     private readonly res: Response,
+    private readonly running: RunningWork,
     private readonly owner: string,
   ) {}
 
-  growTo(weight: number): boolean {
-    // A body that the app's own limit lets past an owner's room takes all of it.
-    const size = Math.min(weight, OWNER_ROOM);
+  growTo(size: number): boolean {
     if (size <= Math.max(LIGHT, this.#size)) return true;
     const { req, res } = this;
     // A response that is over would never give the room back.
     if (res.writableEnded || req.socket.destroyed) return false;
-    const giveBack = rooms.take(this.owner, size - this.#size);
-    if (!giveBack) return false;
-    if (!this.#giveBack) {
-      this.#giveBack = [];
+    if (this.#size === 0) {
       res.once('close', () => this.release()).once('finish', () => this.release());
       // A pipelined response that still waits for the socket is not told when that closes.
       if (!res.socket) req.socket.once('close', () => this.release());
     }
-    this.#giveBack.push(giveBack);
-    this.#size = size;
-    return true;
+    // It is asked for as a whole, since an owner's first request may take more than a later one.
+    this.release();
+    this.#giveBack = this.running.take('body', this.owner, (this.#size = size));
+    return this.#giveBack !== undefined;
   }
 
   release(): void {
-    for (const giveBack of this.#giveBack?.splice(0) ?? []) giveBack();
-    this.#size = 0;
+    this.#giveBack?.();
   }
 }
 

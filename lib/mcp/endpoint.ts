@@ -1,6 +1,6 @@
 import { setTimeout as delay } from 'node:timers/promises';
 import type { Request, Response } from 'express';
-import { type JsonBodyReader, jsonBodyReader } from '../http/json-body.js';
+import { readJsonBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
 import { closeConnectionAfter } from '../http/respond.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
@@ -42,7 +42,6 @@ const LAST_KEEP_ALIVE_MS = 500;
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
 export class Endpoint implements Part {
   readonly verifiesTokens: boolean;
-  readonly #readBody: JsonBodyReader;
   readonly #name: RouterName;
   readonly #builds: Builds;
   readonly #reuse: Reuse | undefined;
@@ -54,9 +53,8 @@ export class Endpoint implements Part {
   #closed = false;
 
   constructor(private readonly settings: McpSettings) {
-    const { core, name, server, reusable, checkBearer, maxBodyBytes, idleTtlMs } = settings;
+    const { core, name, server, reusable, checkBearer, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
-    this.#readBody = jsonBodyReader(maxBodyBytes);
     this.#name = new RouterName(core, name, (news) => {
       this.#hear(news).catch((error: unknown) => {
         core.warnings.fault('server_failed', "Another instance's news was dropped", error);
@@ -87,12 +85,12 @@ export class Endpoint implements Part {
     if (grant instanceof Refusal) return this.#refuse(visit, grant);
 
     const owner = budgetOwnerOf(this.#sessions.pairing.callerBehind(visit));
-    const body = req.method === 'POST' ? await this.#readBody(req, res, owner) : undefined;
+    const budget = { running: settings.core.running, owner, maxBytes: settings.maxBodyBytes };
+    const body = req.method === 'POST' ? await readJsonBody(req, res, budget) : undefined;
     if (body instanceof Refusal) return this.#refuse(visit, withRemedy(body));
     const post = body && parsePost(body.value);
     if (post instanceof Refusal) return this.#refuse(visit, post);
-    const giveBack =
-      post && takeRoom(settings.core.running, visit, owner, post.messages, body.weight);
+    const giveBack = post && takeRoom(req, post.messages, body, budget);
     if (giveBack instanceof Refusal) return this.#refuse(visit, giveBack, post);
     try {
       const refusal = await this.#serve(visit, post);

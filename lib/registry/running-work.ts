@@ -3,7 +3,7 @@ import type { Request } from 'express';
 import { isPrincipalOwner } from '../store/owner.js';
 import { Crowd } from './crowd.js';
 
-/** In a heap of 256 MB, this is what a full memory store and the largest bodies leave. */
+/** In a heap of 256 MB, this fits beside a full memory store and the parsing of the largest body. */
 const MIN_DEFAULT_BYTES = 44 * 2 ** 20;
 export const DEFAULT_MAX_RUNNING_BYTES = Math.max(
   MIN_DEFAULT_BYTES,
@@ -17,7 +17,7 @@ const LEFT_FREE = { first: 1 / 10, later: 1 / 4 };
 const FOR_ADDRESSES = 4 / 5;
 
 /** An owner's kinds of work are counted apart, so that no kind shuts out another. */
-export type WorkKind = 'claim' | 'duplicate' | 'call' | 'heavy call' | 'cancel';
+export type WorkKind = 'body' | 'claim' | 'duplicate' | 'call' | 'heavy call' | 'cancel';
 
 /** A response that only listens, and whose client can open it again. */
 export interface IdleStream {
