@@ -26,6 +26,7 @@ const RULES = [
   ['patch', /^(?:apply_patch|patch|git apply)\b(?!.*--(?:check|cached|stat))/],
   ['git', /^git (?:pull|merge|rebase|cherry-pick|revert|am|mv)(?: |$)(?!.*--show-current)/],
   ['git', /^git (?:checkout|switch) (?!(?:-q )?-[bBcC] \S+(?: -q)?$)/],
+  ['git', /^gh pr checkout\b/],
   [
     'git',
     /^git (?:restore (?!--staged(?!.*--worktree))|rm (?!.*--cached)|reset .*--hard|clean (?!-\w*n))/,
