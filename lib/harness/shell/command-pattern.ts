@@ -54,8 +54,7 @@ export class CommandPattern {
 
   #surelyMatches({ program, words }: ShellCommand): boolean {
     if (program !== this.#program) return false;
-    // Where a value follows it, `-h` names a host.
-    const rehearsal = words.at(-1) === '-h' ? '-h' : words.find((word) => REHEARSAL.test(word));
+    const rehearsal = rehearsalIn(program, words);
     if (rehearsal && !this.#options.includes(rehearsal)) return false;
     const takesValue = (word: string) => TAKES_PLACE.test(word) || OFTEN_TAKES_VALUE.test(word);
     const operands = words.filter(
@@ -100,6 +99,14 @@ export class CommandPattern {
     if (this.#looseOperands.some((each) => (at = programs.indexOf(each, at + 1)) < 0)) return false;
     return this.#options.some((option) => option.includes('=')) || this.#hasOptions(words);
   }
+}
+
+function rehearsalIn(program: string, words: string[]): string | undefined {
+  // Where a value follows it, `-h` names a host.
+  if (words.at(-1) === '-h') return '-h';
+  // To most programs `-v` means verbose, but npm prints its version unless `--` comes first.
+  const forNpm = program === 'npm' && words.find((word) => word === '-v' || word === '--');
+  return forNpm === '-v' ? '-v' : words.find((word) => REHEARSAL.test(word));
 }
 
 /** Whether the word after this one may be its value. */
