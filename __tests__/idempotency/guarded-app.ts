@@ -80,10 +80,6 @@ export async function guardedApp({
   });
   const url = await serve(app);
   const begin = ({ path = '/write', ...rest } = {}) => start(url + path, rest);
-  const nth = async (list, number) => {
-    await eventually(() => list.length >= number);
-    return list[number - 1];
-  };
 
   return {
     ...context,
@@ -95,6 +91,12 @@ export async function guardedApp({
     run: (number) => nth(runs, number),
     arrived: (number) => nth(arrivals, number),
   };
+}
+
+/** Waits until the list has that many items, and gives the last of them. */
+export async function nth(list, number) {
+  await eventually(() => list.length >= number);
+  return list[number - 1];
 }
 
 /** Cuts a client's connection, and waits until the server has seen that. */

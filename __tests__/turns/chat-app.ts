@@ -1,7 +1,7 @@
 import { describe } from '@jest/globals';
 import express from 'express';
 import { memoryStore, turnGuard } from 'sessionward';
-import { eventually, start } from '../idempotency/guarded-app.js';
+import { eventually, nth, start } from '../idempotency/guarded-app.js';
 import { describeRedis, LIBRARIES, useRedis } from '../support/redis.js';
 import { testLogin, testRegistry } from '../support/registry.js';
 import { remoteStore } from '../support/remote-store.js';
@@ -49,10 +49,6 @@ export async function chatApp({
       headers: { ...(user && { 'X-Test-Login': user }), ...headers },
       ...rest,
     });
-  const nth = async (list, number) => {
-    await eventually(() => list.length >= number);
-    return list[number - 1];
-  };
   return {
     ...context,
     store,
