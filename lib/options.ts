@@ -1,7 +1,7 @@
 import * as z from 'zod';
 
 /** Node's timers fire at once when given more than this. */
-const MAX_TIMER_MS = 2 ** 31 - 1;
+export const MAX_TIMER_MS = 2 ** 31 - 1;
 
 export const positiveInteger = z.int().positive();
 export const timerMs = positiveInteger.max(MAX_TIMER_MS);

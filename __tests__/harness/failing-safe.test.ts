@@ -3,8 +3,9 @@ import { describe, expect, test } from '@jest/globals';
 import { InvalidTokenError } from '@modelcontextprotocol/sdk/server/auth/errors.js';
 import express from 'express';
 import request from 'supertest';
-import { harnessGuard } from 'sessionward';
+import { harnessGuard, idempotencyKey } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
+import { remoteStore } from '../support/remote-store.js';
 import { serve } from '../support/serve.js';
 import { denialIn, fixture, guardedApp, PLAN, playHarness, TESTS } from './guarded-app.js';
 
@@ -55,6 +56,38 @@ test('knows a post-tool event that is too large by the start of its body', async
   const { as } = await guardedApp();
   const tool_response = 'x'.repeat(16 * MIB);
   expect(await as('gemini').send({ hook_event_name: 'AfterTool', tool_response })).toEqual({});
+});
+
+test.each([
+  ['is too large', 16 * MIB],
+  ['finds no room', 200_000],
+])('a result that %s shuts the gate whose prerequisite was running', async (_, length) => {
+  const { url, registry, as } = await guardedApp({ gates: [TESTS] }, { maxRunningBytes: MIB });
+  const { run } = idempotencyKey({ registry });
+  for (let user = 0; user < 80; user += 1) {
+    void run({ principal: user }, 'k', {}, () => new Promise(() => {}));
+  }
+  const lost = { hook_event_name: 'PostToolUseFailure', error: 'x'.repeat(length) };
+  const agent = as('claude');
+  await agent.run('npm test');
+  await agent.send(lost);
+  await playHarness(url, 'claude', { session_id: 'other' }).send(lost);
+  expect(await agent.mayRun('git push')).toBe(true);
+
+  await agent.shell('npm test');
+  expect(await agent.send({ ...lost, tool_input: { session_id: 'other' } })).toEqual({});
+  expect((await agent.shell('git push')).denial).toContain('could not be read');
+});
+
+test('denies before its harness gives up, while a remote store keeps it waiting', async () => {
+  const { store, link } = remoteStore();
+  const { as } = await guardedApp({}, { store });
+  let answer;
+  link.gate = new Promise((resolve) => (answer = resolve));
+  const { denial } = await as('claude', { headers: { 'X-Hook-Timeout-Ms': 50 } }).write();
+  expect(denial).toContain('store is unavailable');
+  answer();
+  expect(await as('claude', { headers: { 'X-Hook-Timeout-Ms': 1e12 } }).mayWrite()).toBe(true);
 });
 
 test('accepts a body that the app has parsed, and warns once', async () => {

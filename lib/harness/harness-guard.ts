@@ -1,9 +1,11 @@
 import { type Request, type RequestHandler, type Response, Router } from 'express';
+import { within } from '../awaitable.js';
 import { useDictionaryMode } from '../http/dictionary-mode.js';
 import { readJsonBody, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
 import { closeConnectionAfter, sendJson, sendProblem } from '../http/respond.js';
-import { Refusal } from '../refusal.js';
+import { MAX_TIMER_MS } from '../options.js';
+import { Refusal, storeUnavailable } from '../refusal.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
 import { idOf } from '../registry/identity.js';
@@ -11,8 +13,8 @@ import { answerEvent, denyUnchecked, refusalOf } from './answer.js';
 import { isObject } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { neutral, payloadOfQuery } from './dialects/neutral.js';
-import { payloadOfStart, phaseOf, readEvent, type Route, routeFor } from './event.js';
-import { EVENT_HEADER, type Probe, PROBE_FIELD } from './hook-handlers.js';
+import { payloadOfStart, phaseOf, readEvent, type Route, routeFor, unreadEvent } from './event.js';
+import { EVENT_HEADER, type Probe, PROBE_FIELD, TIMEOUT_HEADER } from './hook-handlers.js';
 import { inProcess, type InProcess } from './in-process.js';
 import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
 import { reportSessions, stateOf } from './state.js';
@@ -99,20 +101,34 @@ async function answerHook(settings: HarnessSettings, posted: Route, req: Request
     return event instanceof Refusal ? event : answerEvent(settings, event, caller, req);
   }
 
-  const result = await answer().catch((error: unknown) => refusalOf(settings, error, req));
+  const refuse = (error: unknown) => refusalOf(settings, error, req);
+  const result = await inTime(settings, req, answer().catch(refuse));
   if (!(result instanceof Refusal)) return result;
 
-  payload ??= payloadOfStart(route, await startOfBody(req)) ?? req.body;
+  const start = payload === undefined ? await startOfBody(req) : '';
+  payload ??= payloadOfStart(route, start) ?? req.body;
   route = routeFor(posted, payload);
   // An event that cannot be told apart may be a pre-tool one.
-  if ((phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre') {
+  const phase = phaseOf(route, payload, eventHeader) ?? 'pre';
+  if (phase === 'pre') {
     return denyUnchecked(settings, route.dialect, result as Refusal, caller, req);
+  }
+  if (phase === 'post' && caller && start) {
+    await answerEvent(settings, unreadEvent(route, start), caller, req).catch(refuse);
   }
   if (route.phase) return result;
   const { code } = result as Refusal;
   core.decisions.report({ part: 'harness', action: 'refuse', code, dryRun }, caller ?? {}, req);
   // A harness shows an error to its user, or acts on it.
   return {};
+}
+
+/** Some harnesses run a tool whose hook is late, and a remote store's backlog can outlast one. */
+function inTime({ core }: HarnessSettings, req: Request, answer: Promise<object | Refusal>) {
+  const timeoutMs = Math.min(Number(req.headers[TIMEOUT_HEADER]), MAX_TIMER_MS);
+  if (!core.store.shared || !(timeoutMs > 0)) return answer;
+  const marginMs = Math.min(timeoutMs / 10, 1000);
+  return within(timeoutMs - marginMs, answer).then((came) => (came ? answer : storeUnavailable()));
 }
 
 /** What `sessionward doctor` is told. A probe makes no session, and spends no budget. */
