@@ -113,6 +113,7 @@ export const WARNING_CODES = [
   'listener_failed',
   'end_session_failed',
   'close_timed_out',
+  'streams_closed',
   'subscribe_failed',
   'subscriber_failed',
   'untrusted_proxy',

@@ -7,7 +7,7 @@ import { Core, type Snapshot } from './registry/core.js';
 import { ANONYMOUS } from './registry/credentials.js';
 import type { DecisionListener } from './registry/decisions.js';
 import { cores, type Registry, setDefaultRegistry } from './registry/registry.js';
-import { DEFAULT_MAX_RUNNING_BYTES, RunningWork } from './registry/running-work.js';
+import { defaultRunningWork, RunningWork } from './registry/running-work.js';
 import type { Store } from './store/contract.js';
 import { memoryStore } from './store/memory/index.js';
 
@@ -23,7 +23,7 @@ export interface RegistryOptions {
   store?: Store;
   /**
    * How much of the heap running writes, turns and MCP calls, large bodies and open streams may
-   * hold between them. Default: a sixth of the heap, and at least 44 MiB.
+   * hold between them. Default: a sixth of the heap and at least 44 MiB, for all such registries together.
    */
   maxRunningBytes?: number;
   /** The clock, in milliseconds. Default: `Date.now`. */
@@ -38,7 +38,7 @@ const schema = z.strictObject({
       'expected the result of memoryStore() or redisStore()',
     )
     .optional(),
-  maxRunningBytes: positiveInteger.min(2 ** 20).default(DEFAULT_MAX_RUNNING_BYTES),
+  maxRunningBytes: positiveInteger.min(2 ** 20).optional(),
   now: callback<() => number>().optional(),
 });
 
@@ -57,8 +57,9 @@ const closeSchema = z.strictObject({
  */
 export function createRegistry(options?: RegistryOptions): Registry {
   const settings = parseOptions('createRegistry', schema, options);
-  const { store = memoryStore(), now = () => Date.now(), identify } = settings;
-  const core = new Core(store, now, new RunningWork(settings.maxRunningBytes), identify);
+  const { store = memoryStore(), now = () => Date.now(), identify, maxRunningBytes } = settings;
+  const running = maxRunningBytes ? new RunningWork(maxRunningBytes) : defaultRunningWork;
+  const core = new Core(store, now, running, identify);
   const harnessSessions = core.part(Sessions);
   const callerOf = (source: CallerLike) => core.callers.callerOf(source);
   let closing: Promise<void> | undefined;

@@ -1,9 +1,9 @@
 // Reads bodies in a process of its own. /hold keeps each one until /release is called.
 import express from 'express';
 import { readJsonBody } from '../../lib/http/json-body.js';
-import { DEFAULT_MAX_RUNNING_BYTES, RunningWork } from '../../lib/registry/running-work.js';
+import { defaultRunningWork } from '../../lib/registry/running-work.js';
 
-const budget = { running: new RunningWork(DEFAULT_MAX_RUNNING_BYTES), maxBytes: 16 * 2 ** 20 };
+const budget = { running: defaultRunningWork, maxBytes: 16 * 2 ** 20 };
 const held = [];
 const server = express()
   .post('/release', (_req, res) => {

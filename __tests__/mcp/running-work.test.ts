@@ -1,10 +1,21 @@
+import { once } from 'node:events';
+import { connect, createServer } from 'node:http2';
 import { expect, test } from '@jest/globals';
 import express from 'express';
+import http2Express from 'http2-express';
 import { z } from 'zod';
 import { testRegistry } from '../support/registry.js';
 import { bearer, login, setUp, verifyToken } from './support/router.js';
 import { buildServer } from './support/servers.js';
-import { notification, open, refusalOf, rpc, stateless, toolCall } from './support/wire.js';
+import {
+  notification,
+  open,
+  refusalOf,
+  rpc,
+  stateless,
+  statelessRequest,
+  toolCall,
+} from './support/wire.js';
 
 const MIB = 2 ** 20;
 const roomOf = (maxRunningBytes) => testRegistry({ maxRunningBytes });
@@ -95,16 +106,13 @@ test("the heaviest call and its caller's light ones do not shut each other out",
 });
 
 test('stateless notifications are bounded too, since each builds a server', async () => {
-  let release;
-  const built = new Promise((resolve) => (release = resolve));
-  const { url } = await setUp({ context: roomOf(44 * MIB), before: () => built });
+  const before = () => new Promise((finish) => events.emit('held', { finish }));
+  const { url, events, fill } = await setUpFilling({ before });
   const note = notification('notifications/message', { data: 'x'.repeat(4e6) });
-  const responses = Array.from({ length: 4 }, () =>
-    stateless(url, note, { headers: login('ann') }),
-  );
-  expect(await refusalOf(Promise.race(responses))).toEqual(FULL);
-  release();
-  expect((await Promise.all(responses)).filter(({ status }) => status === 202)).toHaveLength(3);
+  const running = await fill(() => stateless(url, note, { headers: login('ann') }));
+  await finishAll(running);
+  const responses = await Promise.all(running.map(({ response }) => response));
+  expect(responses.map(({ status }) => status)).toEqual([202, 202, 202]);
 });
 
 test('both eras and all callers share one bound, and the heavy leave room for the light', async () => {
@@ -118,7 +126,7 @@ test('both eras and all callers share one bound, and the heavy leave room for th
       await fill(() => (index % 2 ? stateless(url, hold, { headers }) : session.send(hold))),
     );
   }
-  expect(held.map(({ length }) => length)).toEqual([23, 10, 1, 1, 1, 1, 1, 1, 1, 0, 0]);
+  expect(held.map(({ length }) => length)).toEqual([23, 10, 1, 1, 1, 1, 1, 1, 1, 1, 0]);
   expect((await stateless(url, toolCall('echo'), { headers: login('light') })).status).toBe(200);
   await finishAll(held.flat());
 });
@@ -145,6 +153,29 @@ test('the calls of many sessions are bounded together, and a cancel still gets t
   await sessions[0].send(notification('notifications/cancelled', { requestId: 0 }));
   expect(await sessions[1].call('echo', text)).toBe(text);
   await finishAll(running);
+});
+
+test('an HTTP/2 call whose client left while its server was built never runs', async () => {
+  let closed;
+  const { router, events, next } = await setUp({
+    before: () => (events.emit('building'), closed),
+  });
+  const app = http2Express(express).use((_req, res, pass) => {
+    closed = once(res, 'close');
+    pass();
+  });
+  const server = createServer(app.use(router)).listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  const client = connect(`http://127.0.0.1:${server.address().port}`);
+  const { headers, body } = statelessRequest(toolCall('hold'));
+  const types = { 'content-type': 'application/json', accept: 'text/event-stream' };
+  client.request({ ':method': 'POST', ...types, ...headers }).end(JSON.stringify(body));
+
+  await next('building');
+  client.destroy();
+  const first = await Promise.race(['closed', 'held'].map((name) => next(name).then(() => name)));
+  server.close();
+  expect(first).toBe('closed');
 });
 
 test('a higher maxRunningBytes lets more run', async () => {

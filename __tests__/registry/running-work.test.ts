@@ -1,15 +1,19 @@
+import { once } from 'node:events';
+import { connect } from 'node:net';
 import { expect, test } from '@jest/globals';
 import express from 'express';
 import fc from 'fast-check';
 import { eventStream, idempotencyKey, turnGuard } from 'sessionward';
 import { Crowd } from '../../lib/registry/crowd.js';
+import { RunningWork } from '../../lib/registry/running-work.js';
+import { eventually } from '../idempotency/guarded-app.js';
 import { dataOf, watchEvents } from '../support/events.js';
 import { testLogin, testRegistry } from '../support/registry.js';
 import { serve } from '../support/serve.js';
 
 /** Each write and turn begins its answer, and runs until `finish` is called. */
 async function setUp() {
-  const { registry } = testRegistry({ maxRunningBytes: 2 ** 20 });
+  const { registry, decisions, warnings } = testRegistry({ maxRunningBytes: 2 ** 20 });
   const running = [];
   const hold = (_req, res) => running.push(res) && res.write('begun');
   const streamOf = (id) => eventStream({ registry, id });
@@ -39,7 +43,8 @@ async function setUp() {
     for (const res of running.splice(0)) res.end();
     await Promise.all(responses.splice(0).map((each) => each.bodyUsed || each.text()));
   }
-  return { post, fill, finish, streamOf, watch: (id) => watchEvents(`${url}/${id}`) };
+  const watch = (id) => watchEvents(`${url}/${id}`);
+  return { url, decisions, warnings, post, fill, finish, streamOf, watch };
 }
 
 const login = (name) => ({ 'X-Test-Login': name });
@@ -74,6 +79,30 @@ test("duplicates that follow are bounded, and do not shut out their user's new w
   expect((await post('write/other', login('ann'))).status).toBe(200);
 });
 
+test('pipelined followers and viewers give their room back when their connection closes', async () => {
+  const { url, decisions, post, streamOf } = await setUp();
+  await post('write/same', login('ann'));
+  const { host, port } = new URL(url);
+  const head = `HTTP/1.1\r\nHost: ${host}\r\nX-Test-Login: ann\r\nContent-Length: 0\r\n\r\n`;
+  const socket = connect(port, '127.0.0.1').resume();
+  socket.write(`POST /write/same ${head}`.repeat(45) + `GET /a ${head}`.repeat(3));
+  await eventually(() => decisions.length === 45 && streamOf('a').viewerCount === 3);
+  expect((await post('write/same', login('ann'))).status).toBe(409);
+
+  await once(socket.destroy(), 'close');
+  await eventually(() => streamOf('a').viewerCount === 0);
+  for (let count = 0; count < 30; count += 1) {
+    expect((await post('write/same', login('ann'))).status).toBe(200);
+  }
+});
+
+test("the largest bodies leave room for another caller's ordinary file", () => {
+  const running = new RunningWork(44 * 2 ** 20);
+  const fits = (name, bytes) => running.take('body', `principal:${name}`, bytes) !== undefined;
+  const taken = [fits('a', 23e6), fits('b', 18e6), fits('c', 2e6), fits('d', 1e6)];
+  expect(taken).toEqual([true, true, false, true]);
+});
+
 test('any number of addresses leave room for a user', async () => {
   const { post, fill } = await setUp();
   const { count } = await fill((n) => post(`write/${n}`, { 'X-Forwarded-For': `192.0.2.${n}` }));
@@ -82,7 +111,7 @@ test('any number of addresses leave room for a user', async () => {
 });
 
 test('viewers give way to running work, those of the most watched stream first', async () => {
-  const { post, streamOf, watch } = await setUp();
+  const { post, streamOf, watch, warnings } = await setUp();
   const quiet = await watch('quiet');
   const crowd = [];
   for (let count = 0; count < 90; count += 1) crowd.push(await watch('busy'));
@@ -90,6 +119,7 @@ test('viewers give way to running work, those of the most watched stream first',
 
   for (const key of [1, 2, 3]) expect((await post(`write/${key}`, login('ann'))).status).toBe(200);
   expect(await crowd[0].take()).toEqual([]);
+  expect(warnings).toEqual(['streams_closed']);
   for (const id of ['quiet', 'busy']) streamOf(id).send('line', id);
   expect(dataOf(await quiet.take(1))).toEqual(['quiet']);
   expect(dataOf(await crowd.at(-1).take(1))).toEqual(['busy']);

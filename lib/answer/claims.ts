@@ -1,8 +1,9 @@
 import type { ServerResponse } from 'node:http';
+import { isClosed, onceClosed } from '../http/closing.js';
 import type { Core } from '../registry/core.js';
 import { type Log, type Records, StoreUnavailableError } from '../store/contract.js';
 import { Claim } from './claim.js';
-import { cutOff, isClosed } from './disconnect.js';
+import { cutOff } from './disconnect.js';
 import { GRACE_MS, instanceOf, nameOf, type Rules, type Stored, type Work } from './lease.js';
 import { Upkeep } from './upkeep.js';
 import type { Waiter } from './waiting-room.js';
@@ -99,8 +100,8 @@ export class Claims {
     const guest = { dismiss: () => cutOff(res) };
     const leave = answer.live ? room.enter(work, guest) : room.visit(guest);
     if (!leave) return this.#dismissal();
-    res.once('close', leave);
-    if (answer.live) res.once('close', this.#countReader(work, token, unreadMs));
+    onceClosed(res, leave);
+    if (answer.live) onceClosed(res, this.#countReader(work, token, unreadMs));
     return undefined;
   }
 

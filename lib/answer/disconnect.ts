@@ -2,6 +2,7 @@ import type { EventEmitter } from 'node:events';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
 import { Socket } from 'node:net';
+import { isClosed, streamOf } from '../http/closing.js';
 
 /** What tells a request, its response and the libraries around them that the client has gone. */
 const PARTING_EVENTS = new Set<string | symbol>(['aborted', 'error', 'close']);
@@ -11,15 +12,6 @@ export interface DisconnectHooks {
   hides(): boolean;
   /** Called once, before any listener of the app's could hear of it. */
   onDisconnect(hidden: boolean): void;
-}
-
-/** Under HTTP/2 the request's stream plays the part of its socket. */
-export function streamOf(req: IncomingMessage): ServerHttp2Stream | undefined {
-  return req.httpVersionMajor === 2 ? (req as { stream?: ServerHttp2Stream }).stream : undefined;
-}
-
-export function isClosed(res: ServerResponse): boolean {
-  return streamOf(res.req)?.destroyed ?? res.destroyed;
 }
 
 /** Ends a response so that no client can take it for whole. */

@@ -1,11 +1,12 @@
 import { pipeline, Transform, type Writable } from 'node:stream';
 import type { Response } from 'express';
+import { isClosed } from '../http/closing.js';
 import { closeConnectionAfter, sendProblem } from '../http/respond.js';
 import { type Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { Pump } from '../stream/pump.js';
 import type { Answer } from './claims.js';
 import { codingNamed } from './content-codings.js';
-import { cutOff, isClosed } from './disconnect.js';
+import { cutOff } from './disconnect.js';
 import { hasBody, negotiatedCoding, replayHead } from './head.js';
 
 export interface ReplayOptions {

@@ -2,6 +2,7 @@ import zlib from 'node:zlib';
 import type { Request, Response } from 'express';
 import { Refusal } from '../refusal.js';
 import type { RunningWork } from '../registry/running-work.js';
+import { onceClosed } from './closing.js';
 import { weighText, weighValue } from './json-weight.js';
 import { discard, hastenCollection, Received, utf8 } from './received.js';
 
@@ -114,9 +115,8 @@ class Room {
     // A response that is over would never give the room back.
     if (res.writableEnded || req.socket.destroyed) return false;
     if (this.#size === 0) {
-      res.once('close', () => this.release()).once('finish', () => this.release());
-      // A pipelined response that still waits for the socket is not told when that closes.
-      if (!res.socket) req.socket.once('close', () => this.release());
+      res.once('finish', () => this.release());
+      onceClosed(res, () => this.release());
     }
     // It is asked for as a whole, since an owner's first request may take more than a later one.
     this.release();

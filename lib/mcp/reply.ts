@@ -1,4 +1,5 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
+import { isClosed } from '../http/closing.js';
 import { sendJson } from '../http/respond.js';
 import type { LogPage } from '../store/contract.js';
 import { MAX_BURST_BYTES } from '../store/memory/log-content.js';
@@ -80,7 +81,7 @@ export class Reply {
   /** Switches to a stream. Undefined if the client takes none, or has left with no id to resume. */
   stream(): ReplyStream | undefined {
     const { res } = this;
-    if (this.#stream || res.destroyed || res.headersSent) return this.#stream;
+    if (this.#stream || isClosed(res) || res.headersSent) return this.#stream;
     if (!acceptsStream(res.req)) return undefined;
     const stream = (this.#stream = this.openStream?.() ?? new PrivateStream(res));
     for (const json of this.#answers.splice(0)) stream.answer(json);

@@ -2,17 +2,19 @@ import { getHeapStatistics } from 'node:v8';
 import type { Request } from 'express';
 import { isPrincipalOwner } from '../store/owner.js';
 import { Crowd } from './crowd.js';
+import { Warnings } from './warnings.js';
 
 /** In a heap of 256 MB, this fits beside a full memory store and the parsing of the largest body. */
 const MIN_DEFAULT_BYTES = 44 * 2 ** 20;
-export const DEFAULT_MAX_RUNNING_BYTES = Math.max(
-  MIN_DEFAULT_BYTES,
-  Math.floor(getHeapStatistics().heap_size_limit / 6),
-);
-/** An owner that holds no more of a kind than either of these may have the very last of the room. */
-const LITTLE = { bytes: 128 * 1024, ofFree: 1 / 16 };
-/** The part of the room that any other has to leave: with its first request, and with later ones. */
-const LEFT_FREE = { first: 1 / 10, later: 1 / 4 };
+/**
+ * What an owner's first request of a kind, and a later one, has to leave free of the whole room.
+ * That is waived for an owner that then holds little: a part of what is free, or `LITTLE_BYTES`.
+ */
+const TERMS = {
+  first: { leavesFree: 1 / 10, little: 1 / 4 },
+  later: { leavesFree: 1 / 4, little: 1 / 16 },
+};
+const LITTLE_BYTES = 128 * 1024;
 /** Addresses cost nothing to invent, so together they cannot take what principals need. */
 const FOR_ADDRESSES = 4 / 5;
 
@@ -32,6 +34,7 @@ export interface IdleStream {
 export class RunningWork {
   readonly #held: Partial<Record<WorkKind, Map<string, number>>> = {};
   readonly #free: { all: number; addresses: number };
+  readonly #warnings = new Warnings();
   readonly #streams = new Crowd<IdleStream>();
 
   constructor(private readonly maxBytes: number) {
@@ -43,12 +46,7 @@ export class RunningWork {
     // The heaviest request that may be read can run, but with no other of its kind and owner.
     const bytes = Math.ceil(Math.min(wanted, this.maxBytes / 2));
     const holdings = (this.#held[kind] ??= new Map());
-    const held = holdings.get(owner) ?? 0;
-    const { all, addresses } = this.#free;
-    const free = isPrincipalOwner(owner) ? all : Math.min(all, addresses);
-    const little = held + bytes <= Math.max(LITTLE.bytes, LITTLE.ofFree * free);
-    const toLeave = little ? 0 : LEFT_FREE[held > 0 ? 'later' : 'first'];
-    if (bytes + Math.max(held, toLeave * this.maxBytes) > free) return undefined;
+    if (!this.#fits(owner, holdings.get(owner) ?? 0, bytes)) return undefined;
 
     this.#add(holdings, owner, bytes);
     this.#closeStreamsThatDoNotFit();
@@ -69,8 +67,20 @@ export class RunningWork {
     this.#streams.delete(stream);
   }
 
+  #fits(owner: string, held: number, bytes: number): boolean {
+    const { all, addresses } = this.#free;
+    const free = isPrincipalOwner(owner) ? all : Math.min(all, addresses);
+    if (held + bytes > free) return false;
+    const { leavesFree, little } = TERMS[held > 0 ? 'later' : 'first'];
+    if (held + bytes <= Math.max(LITTLE_BYTES, little * free)) return true;
+    return free - bytes >= leavesFree * this.maxBytes;
+  }
+
   #closeStreamsThatDoNotFit(): void {
-    while (this.#streams.bytes > this.#free.all) this.#streams.evict().hangUp();
+    while (this.#streams.bytes > this.#free.all) {
+      this.#warnings.warn('streams_closed', 'Idle streams are being closed (see maxRunningBytes).');
+      this.#streams.evict().hangUp();
+    }
   }
 
   #add(holdings: Map<string, number>, owner: string, bytes: number): void {
@@ -81,6 +91,11 @@ export class RunningWork {
     if (!isPrincipalOwner(owner)) this.#free.addresses -= bytes;
   }
 }
+
+/** Every registry that sets no size draws on this one, since they all share one heap. */
+export const defaultRunningWork = new RunningWork(
+  Math.max(MIN_DEFAULT_BYTES, Math.floor(getHeapStatistics().heap_size_limit / 6)),
+);
 
 /** What a request's head adds to the heap, beside what every request takes. */
 export function headerBytesOf(req: Request | undefined): number {

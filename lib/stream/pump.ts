@@ -1,5 +1,6 @@
 import type { ServerResponse } from 'node:http';
 import type { Writable } from 'node:stream';
+import { isClosed, onceClosed } from '../http/closing.js';
 import { type Log, type LogPage, StoreUnavailableError } from '../store/contract.js';
 
 /** Well inside the 60 s for which nginx and most balancers let a connection idle. */
@@ -74,11 +75,11 @@ export class Pump {
 
   async #run(): Promise<PumpEnd> {
     const { log, res, options } = this;
-    if (res.destroyed) return (this.#end = 'left');
+    if (isClosed(res)) return (this.#end = 'left');
     const unwatch = log.watch(() => this.#wake());
     const timer = setInterval(() => this.#tick(), options.keepAliveMs ?? DEFAULT_KEEP_ALIVE_MS);
     timer.unref();
-    res.on('close', () => this.stop('left'));
+    onceClosed(res, () => this.stop('left'));
     this.#body.on('drain', () => {
       this.#congested = false;
       this.#stalledPeriods = 0;

@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import { within } from '../awaitable.js';
 import type { Core, Part } from '../registry/core.js';
 import type { Pump } from './pump.js';
@@ -9,6 +10,9 @@ const LAST_EVENTS_MS = 1000;
 /** The viewers that this process serves, by the id of their stream. */
 export class Viewers implements Part {
   readonly #pumps = new Map<string | undefined, Set<Pump>>();
+
+  /** Stands for the id of a stream that has none, and so has its viewers to itself. */
+  readonly #unnamed = randomUUID();
 
   constructor(private readonly core: Core) {}
 
@@ -23,7 +27,9 @@ export class Viewers implements Part {
     const stream = { hangUp: () => pump.stop() };
     const bytes = BYTES_PER_VIEWER + headerBytes;
     // The app has let this viewer in, so a stream ranks with the principals.
-    this.core.running.addStream(stream, `stream:${id}`, bytes, { losesLast: true });
+    this.core.running.addStream(stream, `stream:${id ?? this.#unnamed}`, bytes, {
+      losesLast: true,
+    });
     await pump.done;
     this.core.running.removeStream(stream);
     if (pumps.delete(pump) && pumps.size === 0) this.#pumps.delete(id);

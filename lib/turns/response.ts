@@ -1,8 +1,9 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { Response } from 'express';
-import { cutOff, hideSocket, isClosed } from '../answer/disconnect.js';
+import { cutOff, hideSocket } from '../answer/disconnect.js';
 import type { Recorder } from '../answer/recorder.js';
 import { sendRefusal } from '../answer/replay.js';
+import { isClosed } from '../http/closing.js';
 import type { StopReason } from './options.js';
 import { STOPPED } from './refusals.js';
 import type { Turn } from './turn.js';

@@ -102,7 +102,12 @@ export async function open(url, headers, hello) {
 }
 
 /** Posts a request of the stateless era. */
-export function stateless(url, request, { headers, client = 'wire', signal } = {}) {
+export function stateless(url, request, { headers, client, signal } = {}) {
+  const sent = statelessRequest(request, client);
+  return post(url, sent.body, { ...sent.headers, ...headers }, signal);
+}
+
+export function statelessRequest(request, client = 'wire') {
   const { method, params } = request;
   const _meta = {
     'io.modelcontextprotocol/protocolVersion': '2026-07-28',
@@ -111,15 +116,10 @@ export function stateless(url, request, { headers, client = 'wire', signal } = {
     ...params?._meta,
   };
   const name = params?.name ?? params?.uri;
-  const mirrored = {
+  const headers = {
     'Mcp-Protocol-Version': '2026-07-28',
     'Mcp-Method': method,
     ...(name && { 'Mcp-Name': name }),
   };
-  return post(
-    url,
-    { ...request, params: { ...params, _meta } },
-    { ...mirrored, ...headers },
-    signal,
-  );
+  return { headers, body: { ...request, params: { ...params, _meta } } };
 }

@@ -1,4 +1,5 @@
 import { LRUCache } from 'lru-cache';
+import { isClosed } from '../../http/closing.js';
 import { Refusal, SHUTTING_DOWN, storeUnavailable } from '../../refusal.js';
 import { tenantScopeOf } from '../../registry/caller.js';
 import {
@@ -104,7 +105,7 @@ async function answerFromServer(
   const { server, answer } = opened;
   if (session.ended) return SESSION_NOT_FOUND;
   // A client that has left never learns the id.
-  if (answer.error || visit.res.destroyed) {
+  if (answer.error || isClosed(visit.res)) {
     void session.end('failed');
     return responseJson(request.id, answer);
   }

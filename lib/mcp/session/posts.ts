@@ -1,3 +1,4 @@
+import { isClosed } from '../../http/closing.js';
 import { Refusal, storeUnavailable } from '../../refusal.js';
 import { type CallContext, extraOf } from '../call-context.js';
 import { Charge } from '../charge.js';
@@ -84,7 +85,7 @@ export class Posts {
     if (!authInfo) reply.wait(waitMs);
     const server = asked.length > 0 ? await this.#readyServer(session, visit, asked) : undefined;
     // A client that has left with no event id could never learn that its call had run.
-    if (server instanceof Refusal || (res.destroyed && !reply.streaming)) {
+    if (server instanceof Refusal || (isClosed(res) && !reply.streaming)) {
       for (const plan of plans) if (typeof plan !== 'string') plan.refund();
       if (!(server instanceof Refusal)) return undefined;
       if (!reply.streaming) return server;

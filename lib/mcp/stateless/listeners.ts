@@ -1,3 +1,4 @@
+import { isClosed, onceClosed } from '../../http/closing.js';
 import { budgetOwnerOf } from '../../registry/caller.js';
 import { headerBytesOf } from '../../registry/running-work.js';
 import type { McpSettings } from '../options.js';
@@ -60,11 +61,11 @@ export class Listeners {
   add(listener: Listener, events: ReadableStream<Uint8Array>, bodyBytes: number): void {
     const { req, res, caller } = listener.visit;
     const { draining, running } = this.settings.core;
-    if (res.destroyed) return listener.drop();
+    if (isClosed(res)) return listener.drop();
     listener.forward(events).catch(() => void res.destroy());
     if (draining) return listener.hangUp();
     this.#open.add(listener);
-    res.on('close', () => {
+    onceClosed(res, () => {
       this.#open.delete(listener);
       running.removeStream(listener);
       listener.drop();

@@ -1,4 +1,5 @@
 import type { ServerResponse } from 'node:http';
+import { isClosed, onceClosed } from '../../http/closing.js';
 import { Refusal, SHUTTING_DOWN } from '../../refusal.js';
 import type { OwnerName } from '../../registry/core.js';
 import { reaches } from '../../store/owner.js';
@@ -195,16 +196,15 @@ export class StatelessEra {
       answerAtOnce(res, overBudget(message, charge));
       return true;
     }
-    if (res.destroyed) return true;
+    if (isClosed(res)) return true;
 
     call.transport = transport;
     const { id, method } = message;
     const reply = new Reply(res);
-    const cancel = () => {
+    const unwatch = onceClosed(res, () => {
       abort.abort();
       transport.cancel(id, 'The client closed the connection.');
-    };
-    res.on('close', cancel);
+    });
     reply.wait();
     const answer = await new Promise<Answer | undefined>((settle) => {
       const running = { id, method, relate: (json: string) => reply.relate(json), settle };
@@ -212,7 +212,7 @@ export class StatelessEra {
       // server gets a fresh id, so that a late message of one call cannot reach the next.
       transport.call(message, extraFor(call), running, ticket ? undefined : id);
     });
-    res.off('close', cancel);
+    unwatch();
     if (answer && ticket) this.reuse!.keep(ticket.stamp, ticket.envelope, message, answer);
     if (answer?.result?.resultType === 'input_required') charge.expectAnotherRound();
     reply.answer(answer && responseJson(id, answer), statusOf(answer));
