@@ -65,6 +65,10 @@ test('finds a command wherever the shell would run it', async () => {
     'next="git push origin"; $next',
     'next=(git push); "${next[@]}"',
     'for step in "git fetch" "git push"; do eval "$step"; done',
+    'next="git fetch && git push"; eval "$next"',
+    'G="git -C app"; sudo $G push',
+    'G=git; false && G=echo; $G push',
+    'G=$(which git); $G push',
     'flock .lock git push',
     'git -C "$folder" push',
     'git --no-pager "$action"',
@@ -93,6 +97,7 @@ test('does not take words about a command for the command', async () => {
     'git pushed',
     'git "{push,}"',
     'note="git push"; echo $note',
+    'G="git -C app"; $G stash push',
     'git status; push',
     "cat <<'END'\n$(git push)\nEND",
     'sudo -u git ls push',
@@ -127,6 +132,9 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'direnv exec . npm test',
     'uv --directory app run npm test',
     'sudo env A=1 timeout 60 bash -c "npm test"',
+    'PY=$(which python3 || which python); $PY --version && npm test',
+    'DC="docker compose"; $DC up -d && npm test',
+    'for t in node npm bash; do $t --version; done; npm test',
   ];
   const empty = [
     'npm test || true',
@@ -154,6 +162,8 @@ test("opens a gate only where the line's success is the prerequisite's", async (
     'npm test -- --collect-only',
     'npm -g install test',
     'npm $task',
+    't=true; false && t="npm test"; $t',
+    'pnpm --dir /tmp/x exec npm test',
     'echo npm test',
     'npm test "',
   ];

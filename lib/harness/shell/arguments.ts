@@ -3,6 +3,7 @@ const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
 /** The options of Git and of package managers that come before a subcommand, and take a value. */
 const LEADING_VALUED =
   /^-[CcFw]$|^--(?:git-dir|work-tree|namespace|prefix|cwd|dir|directory|project|filter|workspace)$/;
+const TAKES_FOLDER = /^-C$|^--(?:cwd|dir|directory)$/;
 
 export interface Arguments {
   words: string[];
@@ -45,6 +46,13 @@ export function subcommandAt(program: string, words: string[]): number {
     if (!isFlag && LEADING_VALUED.test(words[index]!)) index++;
   }
   return index;
+}
+
+/** The folder that a package manager's leading options send it to, as in `pnpm -C web exec`. */
+export function folderAmong(program: string, options: string[]): string | undefined {
+  // To npm, `-C` is only where it looks for packages.
+  if (program === 'npm') return undefined;
+  return valuesOf(argumentsOf(options, TAKES_FOLDER), TAKES_FOLDER).at(-1);
 }
 
 export function has({ options }: Arguments, names: RegExp): boolean {

@@ -16,8 +16,8 @@ import {
   stopsOnFailure,
   withCondition,
 } from './status.js';
-import { braceExpansionOf, looseWords, programOf } from './words.js';
-import { unwrap, type Wrapped } from './wrappers.js';
+import { assignedBy, braceExpansionOf, looseWords, programOf } from './words.js';
+import { unwrap, unwrapVariable, type Wrapped } from './wrappers.js';
 import { type Change, changesBy, writesAmong } from './writes.js';
 
 const MAX_COMMANDS = 10_000;
@@ -141,10 +141,7 @@ class LineReader {
       case 'HereDocBody':
         return this.#visitText(node, depth);
       case 'For':
-        this.#places.assign(
-          node.name.text,
-          node.wordlist?.[1] ? undefined : node.wordlist?.[0]?.value,
-        );
+        this.#places.assign(node.name.text, node.wordlist?.map(({ value }) => value) ?? []);
         break;
       case 'Function':
         this.statusForged = true;
@@ -215,8 +212,7 @@ class LineReader {
         if (words.length > 0) words.push(part.text);
         // Before a command, it is set for that command alone, and not for its words.
         const lasts = words.length > 0 || !name;
-        const value = part.value.type === 'Word' && !part.append ? part.value.value : undefined;
-        if (lasts) this.#places.assign(part.name, value);
+        if (lasts) this.#places.assign(part.name, assignedBy(part));
       }
     }
     const outputs = redirects && this.#places.place(outputsOf(redirects));
@@ -229,7 +225,6 @@ class LineReader {
   #add(words: string[], input: string | undefined, proven: boolean, depth: number): void {
     const stdin = this.#affords(input?.length ?? 0) ? input : undefined;
     const program = programOf(words[0] ?? '');
-    if (this.#places.isUnread(words[0] ?? '')) this.complete = false;
     if (forgesStatus(program, words)) this.statusForged = true;
     const command = this.#push(program, words, proven);
     command.stdin = stdin;
@@ -237,7 +232,9 @@ class LineReader {
     if (program === 'set') this.#failures = failuresAfter(words, this.#failures);
     this.#places.follow(program, words);
 
-    const wrapped = unwrap(program, words, stdin);
+    const values = this.#places.valuesOf(words[0] ?? '');
+    if (values && !this.#affords(values.length * words.length + values.join('').length)) return;
+    const wrapped = values ? unwrapVariable(values, words) : unwrap(program, words, stdin);
     if (!wrapped) return;
     const firstInner = this.commands.length;
     this.#addWrapped(wrapped, stdin, proven, depth + 1);
@@ -251,7 +248,10 @@ class LineReader {
     if (wrapped.form === 'unknown' || depth > MAX_DEPTH) return void (this.complete = false);
     const counts = proven && wrapped.keepsStatus;
     if (wrapped.form === 'commands') {
+      const { folder } = this.#places;
+      if (wrapped.folder) this.#places.enter(wrapped.folder);
       for (const words of wrapped.commands) this.#add(words, stdin, counts, depth);
+      if (wrapped.folder) this.#places.folder = folder;
       return;
     }
     const { script, newShell } = wrapped;

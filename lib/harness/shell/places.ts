@@ -13,6 +13,7 @@ const UNKNOWN_FOLDER = '$?';
 const CHANGES_FOLDER = new Set('cd pushd popd set-location push-location pop-location'.split(' '));
 const EXPANSION = /^~(?=\/|$)|\$(?:env:)?(\w+)|\$\{(\w+)(?::?-[^{}]*)?\}|\$\(([^()]*)\)|`([^`]*)`/g;
 const ONLY_EXPANSION = /^(?:\.\/)?(?:\$[\w@*]+|\$\{[^}]*\}|\$\(.*\)|`.*`|\{\})$/s;
+const ONLY_VARIABLE = /^\$\{?(\w+)(?:\[@\])?\}?$/;
 const NO_FILE = /^(?:\/dev\/(?!shm\/)|\/proc\/self\/fd\/|>\(|(?:-|nul|\$null)$)/i;
 const HOME = /^(?:\/root|(?:[a-z]:)?\/(?:home|Users)\/[^/]+)(?=\/|$)/i;
 
@@ -41,7 +42,7 @@ export class Places {
   #placedLength = 0;
   /** The folders of the latest `find`, whose `{}` is a file in any of them. */
   #searched: string[] | undefined;
-  #variables: Map<string, string | undefined> | undefined;
+  #variables: Map<string, string[]> | undefined;
 
   /** `project` is where the session began. Both are resolved, or absent. */
   constructor(
@@ -60,20 +61,25 @@ export class Places {
       next = this.pushed?.folder ?? UNKNOWN_FOLDER;
       this.pushed = this.pushed?.earlier;
     }
-    this.folder = next.length > MAX_FOLDER_LENGTH ? UNKNOWN_FOLDER : next;
+    this.#moveTo(next);
   }
 
-  assign(name: string, word: string | undefined): void {
-    const value = word === undefined ? undefined : this.#expand(word);
-    const usable = value !== undefined && value.length <= MAX_VALUE_LENGTH && !/\s/.test(value);
-    (this.#variables ??= new Map()).set(name, usable ? value : undefined);
+  enter(word: string): void {
+    this.#moveTo(this.#locate(this.#expand(word)));
   }
 
-  /** Whether a word is a variable that the line has set to what is not kept, such as several words. */
-  isUnread(word: string): boolean {
-    const variables = this.#variables;
-    const name = variables && /^\$\{?(\w+)(?:\[@\])?\}?$/.exec(word)?.[1];
-    return !!name && variables.has(name) && variables.get(name) === undefined;
+  /** A loop gives its variable several words in turn. With none, the value is unknown. */
+  assign(name: string, words: string[]): void {
+    const values = words.map((word) => this.#expand(word));
+    const isShort = values.join(' ').length <= MAX_VALUE_LENGTH;
+    (this.#variables ??= new Map()).set(name, isShort ? values : []);
+  }
+
+  /** What a word may stand for, if it is a variable that the line has set with no substitution. */
+  valuesOf(word: string): string[] | undefined {
+    const values = this.#variables?.get(ONLY_VARIABLE.exec(word)?.[1] ?? '');
+    const written = values?.filter((value) => !/`|\$\(/.test(value));
+    return written?.length ? written : undefined;
   }
 
   /** Gives each change its full path, and leaves out those that go to a device. */
@@ -109,6 +115,10 @@ export class Places {
     if (!NO_FILE.test(expanded)) placed.push({ how: unnamed ? 'within' : how, path: full, output });
   }
 
+  #moveTo(folder: string): void {
+    this.folder = folder.length > MAX_FOLDER_LENGTH ? UNKNOWN_FOLDER : folder;
+  }
+
   #locate(path: string): string {
     if (isUnknown(path)) return path;
     const lost = this.folder !== undefined && isUnknown(this.folder);
@@ -127,7 +137,8 @@ export class Places {
   }
 
   #valueOf(name: string): string | undefined {
-    if (this.#variables?.has(name)) return this.#variables.get(name);
+    const values = this.#variables?.get(name);
+    if (values) return values.length === 1 && !/\s/.test(values[0]!) ? values[0] : undefined;
     if (name === 'PWD') return this.folder;
     if (name === 'HOME') return HOME.exec(this.project ?? '')?.[0];
     if (name.endsWith('_PROJECT_DIR')) return this.project;

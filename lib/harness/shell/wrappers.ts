@@ -1,8 +1,9 @@
-import { subcommandAt } from './arguments.js';
+import { folderAmong, subcommandAt } from './arguments.js';
 
 /** What a command runs in its turn. `keepsStatus`: its success means that of what it ran. */
 export type Wrapped =
-  | { form: 'commands'; commands: string[][]; keepsStatus: boolean }
+  /** `folder` is where it goes to run them. */
+  | { form: 'commands'; commands: string[][]; keepsStatus: boolean; folder?: string | undefined }
   /** `newShell` has the name and options of the shell that is started to run it. */
   | { form: 'script'; script: string; keepsStatus: boolean; newShell?: string[] }
   /** It runs text that cannot be had from its arguments, or that is not Bash. */
@@ -87,7 +88,7 @@ export function unwrap(program: string, words: string[], stdin?: string): Wrappe
     if (!subcommand) return undefined;
     const leading = words.slice(1, at);
     if (leading.some((word) => subcommand.opaque?.test(word))) return { form: 'unknown' };
-    return afterPrefix(subcommand, words.slice(at));
+    return afterPrefix(subcommand, words.slice(at), folderAmong(program, leading));
   }
   if (BOURNE_SHELLS.has(program)) return shellScript(words, stdin);
   if (OTHER_RUNNERS.has(program)) return { form: 'unknown' };
@@ -100,7 +101,16 @@ export function unwrap(program: string, words: string[], stdin?: string): Wrappe
   return { form: 'script', script: words.slice(1).join(' '), keepsStatus: true };
 }
 
-function afterPrefix(prefix: Prefix, words: string[]): Wrapped | undefined {
+/** What a command runs if its first word is a variable, which holds one of these values. */
+export function unwrapVariable(values: string[], words: string[]): Wrapped {
+  // Only `eval` would read these as operators.
+  if (values.some((value) => /[;&|>\n]/.test(value))) return { form: 'unknown' };
+  const commands = values.map((value) => [...(value.match(/\S+/g) ?? []), ...words.slice(1)]);
+  // The assignment may not have run, so the line's success proves nothing.
+  return { form: 'commands', commands, keepsStatus: false };
+}
+
+function afterPrefix(prefix: Prefix, words: string[], folder?: string): Wrapped | undefined {
   const { valued, losesStatus, opaque, inert } = prefix;
   let { operands = 0 } = prefix;
   let keepsStatus = losesStatus !== true;
@@ -113,13 +123,14 @@ function afterPrefix(prefix: Prefix, words: string[]): Wrapped | undefined {
       if (losesStatus !== true && losesStatus?.test(word)) keepsStatus = false;
       if (valued?.test(word)) index++;
     } else if (!ASSIGNMENT.test(word) && operands-- === 0) {
-      return { form: 'commands', commands: [words.slice(index)], keepsStatus };
+      return { form: 'commands', commands: [words.slice(index)], keepsStatus, folder };
     }
   }
   return undefined;
 }
 
 function shellScript(words: string[], stdin: string | undefined): Wrapped | undefined {
+  if (words.length === 2 && words[1] === '--version') return undefined;
   let flags = '';
   let index = 1;
   for (; index < words.length && /^[-+]/.test(words[index]!); index++) {

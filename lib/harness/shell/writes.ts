@@ -2,6 +2,7 @@ import { MAX_TOTAL_LENGTH, pathsInDiff, pathsInPatch } from '../paths.js';
 import {
   type Arguments,
   argumentsOf,
+  folderAmong,
   has,
   madeByMktemp,
   startsOfFind,
@@ -9,6 +10,7 @@ import {
   valuesOf,
 } from './arguments.js';
 import { filesWrittenBy } from './inline-scripts.js';
+import { listedBy } from './words.js';
 
 export interface Change {
   /** `within` changes files that the line does not name. Its path is the folder that holds them. */
@@ -53,6 +55,9 @@ const savesTo = (valued: RegExp): Writer => ({
 });
 const formatter = (mode: Writer): Writer => ({
   valued: /^--(?:config|ignore-path|plugin|parser|ext|exclude|select|line-length|log-level)$/,
+  // A formatter expands the braces of a quoted glob itself.
+  changes: (args) =>
+    written({ ...args, operands: args.operands.flatMap((word) => listedBy(word) ?? word) }),
   ...mode,
 });
 const cmdlet = (how: Change['how']): Writer => ({
@@ -181,7 +186,7 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
     const at = subcommandAt(name, words);
     const rest = words.slice(at + (words[at] === 'workspace' ? 2 : words[at] === 'run' ? 1 : 0));
     const launched = FORMATTERS.has(rest[0]!) || FORMATTERS.has(`${rest[0]}:${rest[1]}`);
-    if (launched) return changesBy(rest[0]!, rest);
+    if (launched) return under(folderAmong(name, words.slice(1, at)), changesBy(rest[0]!, rest));
   }
   let writer = WRITERS.get(name);
   let first = 1;
@@ -198,7 +203,7 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
   const args = argumentsOf(words.slice(first), valued, stdin);
   if ((needs && !has(args, needs)) || (unless && has(args, unless))) return [];
   if (has(args, REHEARSAL)) return [];
-  return folder === undefined ? changes(args) : under(folder, changes(args));
+  return under(folder, changes(args));
 }
 
 /** For a line that cannot be parsed: whether one of its words is a program that only writes. */
@@ -247,7 +252,8 @@ function copied(args: Arguments): Change[] {
 }
 
 /** A long folder with many files in it would fill the heap, so this stops just past the limit. */
-function under(folder: string, changes: Change[]): Change[] {
+function under(folder: string | undefined, changes: Change[]): Change[] {
+  if (folder === undefined) return changes;
   const placed: Change[] = [];
   let length = 0;
   for (const { how, path: given, output } of changes) {
@@ -266,7 +272,7 @@ function patched(args: Arguments): Change[] {
   const { operands, stdin = '' } = args;
   const changes = each('write', operands.length > 0 ? operands.slice(0, 1) : pathsInDiff(stdin));
   const [folder] = valuesOf(args, /^-d$|^--directory$/);
-  return folder === undefined ? changes : under(folder, changes);
+  return under(folder, changes);
 }
 
 function checkedOut(args: Arguments): Change[] {
