@@ -30,7 +30,7 @@ export class RedisCounters implements Counters {
 
   /** Takes `cost` as a total that is kept elsewhere, under `source`, and charges what is new of it. */
   chargeUpTo(source: string, charge: Charge, now: number): Promise<Tally> {
-    return this.#charge('chargeUpTo', [`charged:${source}`], charge, now);
+    return this.#charge('chargeUpTo', [chargedName(source)], charge, now);
   }
 
   async refund(charge: Charge, windows: Tally['windows'], amount: number): Promise<void> {
@@ -126,6 +126,11 @@ export class RedisCounters implements Counters {
       cursor = String(next);
     } while (cursor !== '0');
   }
+}
+
+/** Holds how much of a total has been charged by `chargeUpTo`. */
+export function chargedName(source: string): string {
+  return `charged:${source}`;
 }
 
 function counterName(owner: string, session: string | undefined, key: string): string {

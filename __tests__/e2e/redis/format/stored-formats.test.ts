@@ -83,6 +83,21 @@ describe.each([
     }
 
     if (name.startsWith('version-1')) {
+      test.each([
+        ['endSession', (registry, _, caller) => registry.endSession(caller)],
+        ["a guard's reset", (_, guard, caller) => guard.reset(caller)],
+      ])('%s leaves no mark of a count that was copied', async (_, drop) => {
+        const client = await redis.client('ioredis');
+        const marks = async () =>
+          (await dump(client)).keys.filter(({ key }) => /:charged:.*"s"/.test(key));
+        const registry = createRegistry({ store: await redis.store({ prefix: 'sessionward:' }) });
+        const guard = floodGuard({ registry, name: 'searches', windowMs: 3_600_000 });
+        await guard.record({ principal: 'ann', session: 's', agent: 'agent' });
+        expect(await marks()).not.toEqual([]);
+        await drop(registry, guard, { principal: 'ann', session: 's' });
+        expect(await marks()).toEqual([]);
+      });
+
       test('a count is left alone by a guard whose window is too short to be its own', async () => {
         const counters = async () =>
           (await dump(client)).keys.filter(({ key }) => /v1:.*:counter:/.test(key));

@@ -1,6 +1,7 @@
 import type { Fields } from '../../contract.js';
 import { isPrincipalOwner } from '../../owner.js';
-import { nameOf, ownerPrefix } from '../encoding.js';
+import { chargedName } from '../counters.js';
+import { nameOf, ownerIn, ownerPrefix } from '../encoding.js';
 import type { Link } from '../link.js';
 import { script } from '../lua/script.js';
 import { hashOf } from '../shards.js';
@@ -66,8 +67,11 @@ export class FormerKeys {
     return { ttlMs: Number(ttlMs), count: Number(count) };
   }
 
-  async dropCounter(owner: string, id: string): Promise<void> {
+  /** The mark of what has been copied goes too, or it would hide what 0.1.0 counts afterwards. */
+  async dropCounter(id: string): Promise<void> {
+    const owner = ownerIn(id);
     await this.#command('UNLINK', `${this.#rootOf(owner)}counter:${id}`);
+    await this.link.run(this.link.shardOf(owner), 'unlink', [chargedName(id)]);
   }
 
   /** The owners and keys of a share's records, of one owner or of all, a page at a time. */
@@ -99,9 +103,13 @@ export class FormerKeys {
     );
     const start = owner === undefined ? '' : ownerPrefix(owner);
     const roots = owner === undefined ? this.#roots : [this.#rootOf(owner)];
-    await Promise.all(
-      roots.map((root) => this.#dropListed(`${root}counters:${list}`, `${root}counter:`, start)),
-    );
+    const dropIn = async (root: string) => {
+      for await (const ids of this.#members(`${root}counters:${list}`)) {
+        const own = ids.filter((id) => id.startsWith(start));
+        await Promise.all(own.map((id) => this.dropCounter(id)));
+      }
+    };
+    await Promise.all(roots.map(dropIn));
   }
 
   /** The other lists are left to expire: they only name keys. */
@@ -125,10 +133,9 @@ export class FormerKeys {
     }
   }
 
-  async #dropListed(index: string, keyPrefix: string, start = ''): Promise<void> {
+  async #dropListed(index: string, keyPrefix: string): Promise<void> {
     for await (const ids of this.#members(index)) {
-      const own = ids.filter((id) => id.startsWith(start));
-      await Promise.all(own.map((id) => this.#command('UNLINK', keyPrefix + id)));
+      await Promise.all(ids.map((id) => this.#command('UNLINK', keyPrefix + id)));
     }
   }
 

@@ -142,7 +142,7 @@ export class Migration implements Upgrade {
       const [, kind, guard = '', rest = ''] = /^(.)([^\t]*)(.*)$/s.exec(formerKey)!;
       const id = this.#guardOf(guard);
       if (id && matches({ session, key: `${kind}${id}\t${rest}` }))
-        await this.keys.dropCounter(owner, nameOf(owner, session, formerKey));
+        await this.keys.dropCounter(nameOf(owner, session, formerKey));
     }
   }
 
