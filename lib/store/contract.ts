@@ -3,8 +3,9 @@ import type { Upgrade } from './upgrade.js';
 /**
  * Storage for a registry: a few atomic operations and no policy. What a request needs is one
  * round trip on a remote store, and rejects with `StoreUnavailableError` when that fails or is late.
- * A rejected operation may have taken effect, but never later than its time limit. Operations that
- * are not awaited in turn may take effect in either order.
+ * A rejected operation may take effect until the deadline of its last attempt, which on Redis is at
+ * most 5 s plus `timeoutMs` after the first was sent. It is rejected as late only after that
+ * deadline. Operations that are not awaited in turn may take effect in either order.
  *
  * An owner is whose data or budget something is. A share is one part's records, with a size of its
  * own. The heaviest owner is the one that holds most of a share, and is the first to lose an entry.
