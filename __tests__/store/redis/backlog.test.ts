@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { afterEach, beforeEach, expect, jest, test } from '@jest/globals';
+import { afterEach, beforeEach, describe, expect, jest, test } from '@jest/globals';
 import { describeRedis, startCluster, until, useRedis } from '../../support/redis.js';
 
 jest.setTimeout(60_000);
@@ -51,10 +51,10 @@ describeRedis('one server', () => {
     expect(await mostWritesUnderWay(redis, 4096)).toBeLessThanOrEqual(256);
   });
 
-  test.each([900, 4100])(
+  test.each([700, 3100])(
     'is not blamed for a stall of %i ms before node-redis has written the command',
     async (ms) => {
-      const { write } = await open(redis, { library: 'node-redis', timeoutMs: 800 });
+      const { write } = await open(redis, { library: 'node-redis', timeoutMs: 600 });
       const writing = write('alice');
       setImmediate(stall, ms);
       expect((await writing).outcome).toBe('written');
@@ -96,12 +96,69 @@ describeRedis('one server', () => {
 
   test('has a backlog cut short when it is too slow for it', async () => {
     const client = await redis.client('ioredis');
-    const { burst, write } = await open(redis, { client });
-    intercept(client, (send) => send().finally(() => sleep(250)));
-    const results = await Promise.allSettled(burst(16_000));
+    const { burst, write } = await open(redis, { client, timeoutMs: 2000 });
+    // Each round of 512 has nearly all of its time limit to spare, and 47 take longer than four limits.
+    let roundMs = 300;
+    intercept(client, async (send) => (await Promise.all([send(), sleep(roundMs)]))[0]);
+    const results = await Promise.allSettled(burst(24_000));
+    roundMs = 0;
     expect(results[0].status).toBe('fulfilled');
     expect(results.at(-1).reason.message).toMatch(/too many operations are waiting/);
     expect((await write('alice')).outcome).toBe('written');
+  });
+
+  describe('keeps deleted what was being written', () => {
+    const terms = { maxBytes: 1e6, ttlMs: 3_600_000, session: 's' };
+    const deletions = {
+      dropSession: (store) => store.dropSession('alice', 's'),
+      clear: (store) => store.clear(),
+      delete: (store) => store.logs.at('alice', 'k', Date.now).delete(),
+    };
+
+    /** Makes Redis turn the next secret away as late, and holds that answer back for a while. */
+    async function withLateWrite() {
+      const client = await redis.client('ioredis');
+      const { store } = await open(redis, { client, timeoutMs: 10_000 });
+      const late = {};
+      const sent = new Promise((resolve) => (late.resolve = resolve));
+      intercept(client, (send, args) => {
+        if (late.answer || !args.some((arg) => String(arg).includes('secret'))) return send();
+        late.resolve();
+        // The deadline is the first argument after the keys.
+        args[args.findIndex((arg) => /^\d+$/.test(arg))] = '0';
+        return (late.answer = send().finally(() => sleep(500)));
+      });
+      return { store, sent, resent: () => late.answer.then(() => new Promise(setImmediate)) };
+    }
+
+    test.each([
+      ['dropSession', 1],
+      ['dropSession', 50_000],
+      ['clear', 1],
+    ])('to a record, by %s, with %i words', async (how, words) => {
+      const { store, sent } = await withLateWrite();
+      const records = store.records('test', {});
+      const change = { ...changeOf(0), set: { text: 'secret'.repeat(words) }, session: 's' };
+      const writing = records.write('alice', 'k', change, 0);
+      await sent;
+      await Promise.all([writing, deletions[how](store)]);
+      expect(await records.read('alice', 'k', 0)).toBeUndefined();
+    });
+
+    test.each([
+      ['dropSession', 'bytes'],
+      ['delete', 'bytes'],
+      ['delete', 'feed'],
+    ])('to a log, by %s, of the kind %s', async (how, kind) => {
+      const { store, sent, resent } = await withLateWrite();
+      const log = store.logs.at('alice', 'k', Date.now);
+      const writer = log.open({ ...terms, kind });
+      writer.append('secret');
+      const ending = writer.end();
+      await sent;
+      await Promise.all([ending, deletions[how](store), resent()]);
+      expect(await log.read(0)).toBeUndefined();
+    });
   });
 
   test('runs a charge once, though the client repeats it too late for an answer', async () => {

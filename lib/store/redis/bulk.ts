@@ -1,6 +1,7 @@
 import type { Argument } from './client.js';
 import { newVersion, ownerIn } from './encoding.js';
 import { PIECE_BYTES } from './lua/bulk.js';
+import { Pending } from './pending.js';
 import { Turnstile } from './turnstile.js';
 
 /** A link of 100 Mbit/s carries this in 40 ms, which is all that a small operation waits behind. */
@@ -27,14 +28,24 @@ export class TooLarge {
  * its connection. The time limit applies to each piece, and not to the wait for its turn.
  */
 export class Bulk {
+  readonly byOwner = new Pending<string>();
   readonly #bytes = new Turnstile(MAX_BYTES_UNDER_WAY);
   readonly #transfers = new Turnstile(MAX_TRANSFERS);
 
   constructor(private readonly timeoutMs: number) {}
 
   /** `bytes` is the length of the operation's values, or of its reply. */
-  async run<Result>(operation: Operation, bytes: number, send: Send): Promise<Result> {
+  run<Result>(operation: Operation, bytes: number, send: Send): Promise<Result> {
     const owner = ownerIn(operation.keys[0] ?? '');
+    return this.#run<Result>(owner, operation, bytes, send).finally(this.byOwner.begin(owner));
+  }
+
+  async #run<Result>(
+    owner: string,
+    operation: Operation,
+    bytes: number,
+    send: Send,
+  ): Promise<Result> {
     if (bytes > PIECE_BYTES) {
       return this.#transfers.pass(owner, 1, () => this.#transfer(owner, operation, send));
     }
@@ -44,7 +55,7 @@ export class Bulk {
         send({ ...operation, name: 'withLargeReply', parameters }),
       );
     } catch (error) {
-      if (error instanceof TooLarge) return this.run(operation, error.bytes, send);
+      if (error instanceof TooLarge) return this.#run(owner, operation, error.bytes, send);
       throw error;
     }
   }

@@ -101,6 +101,7 @@ export class Items {
     session: string | undefined,
     tenant: string | undefined,
   ): Promise<void> {
+    await this.link.settled(owner);
     const removeAll = (items: Item[]) =>
       inSlices(items, ({ prefix, id }) => this.remove(prefix, id, { session, tenant }));
     if (session !== undefined) return removeAll(await this.#membersOf(owner, session));
@@ -128,6 +129,7 @@ export class Items {
   /** Removes every key of this format, but for the marks that tell writers of their logs' removal. */
   async clear(): Promise<void> {
     const { link } = this;
+    await link.settled();
     // A report that came afterwards would enter what is gone, so other instances are given time.
     await Promise.all([this.settle(), sleep(3 * SETTLE_MS)]);
     const shards = new Map(link.shards.map((shard) => [tagOf(shard.root), shard]));

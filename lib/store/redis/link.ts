@@ -4,6 +4,7 @@ import type { Argument, Driver } from './client.js';
 import { asArgument, newVersion } from './encoding.js';
 import { PIECE_BYTES, SMALL_BYTES, TOO_LARGE } from './lua/bulk.js';
 import { BATCH, type Script } from './lua/script.js';
+import { Pending } from './pending.js';
 import { Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 
@@ -25,6 +26,7 @@ interface Batch {
   values: Argument[];
   bytes: number;
   hold?: NodeJS.Timeout;
+  onSettled: () => void;
   callers: { resolve: (result: never) => void; reject: (error: unknown) => void }[];
 }
 
@@ -40,6 +42,7 @@ export class Link {
   readonly #batches = new Map<Shard, Batch>();
   /** The latest batch of each shard, while Redis has yet to answer it. */
   readonly #underWay = new Map<Shard, Batch>();
+  readonly #unsettled = new Pending<Shard>();
 
   constructor(
     driver: Driver,
@@ -99,6 +102,15 @@ export class Link {
     });
   }
 
+  /**
+   * Waits for the operations that have begun, of one owner or of all. One that is large, or that is
+   * sent again, could otherwise take effect after a later one.
+   */
+  async settled(owner?: string): Promise<void> {
+    await this.#unsettled.settled(owner === undefined ? undefined : this.shardOf(owner));
+    await this.#bulk.byOwner.settled(owner);
+  }
+
   /** Runs a script by itself. The keys are whole names, which share one hash tag. */
   evaluate<Result>(job: Script, keys: string[], args: Argument[] = []): Promise<Result> {
     return this.servers.run(shardAt(keys[0]!), job, keys, args);
@@ -109,7 +121,9 @@ export class Link {
     if (open) return open;
     // The root is a key that never exists. Declaring it beside real keys makes a slot that is
     // migrating answer TRYAGAIN, so that no script sees only some of its keys.
-    const batch: Batch = { keys: [shard.root], series: [], values: [], bytes: 0, callers: [] };
+    const keys = [shard.root];
+    const onSettled = this.#unsettled.begin(shard);
+    const batch: Batch = { keys, series: [], values: [], bytes: 0, callers: [], onSettled };
     this.#batches.set(shard, batch);
     const send = () => void this.#send(shard, batch);
     if (this.#underWay.has(shard)) batch.hold = setTimeout(setImmediate, MAX_HOLD_MS, send);
@@ -136,6 +150,7 @@ export class Link {
     } catch (error) {
       for (const { reject } of callers) reject(error);
     }
+    batch.onSettled();
     if (this.#underWay.get(shard) === batch) this.#underWay.delete(shard);
     const next = this.#batches.get(shard);
     if (next) setImmediate(() => void this.#send(shard, next));

@@ -8,6 +8,7 @@ import type { Entry, Ledger } from './ledger.js';
 import type { Link } from './link.js';
 import { BURST_MS, MAX_OUTAGE_MS } from './lua/logs.js';
 import { isShortText, newsOf } from './news.js';
+import { Pending } from './pending.js';
 
 /** An open log is weighed again after this long, however little it has changed. */
 const REWEIGH_MS = 60_000;
@@ -49,6 +50,8 @@ type Trimmed = 0 | [stamp: number, epoch: Buffer, size: number, ttlMs: number, m
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
   readonly instanceId = newVersion();
+  /** The pieces that are on their way, by their log's id. */
+  readonly pieces = new Pending<string>();
   readonly #weighed = new WeakMap<LogName, Weighing>();
   readonly #bursting = new Set<string>();
 
@@ -71,7 +74,9 @@ export class LogSender {
     const ofLog = [kind, this.instanceId, maxBytes, ttlMs, session !== undefined];
     const parameters = [...ofLog, piece.state, piece.skipped, chunks.length, isShortText(chunks)];
     const values = [headOf(piece.epoch, 'L', terms), String(piece.position), ...chunks];
-    const reply = await link.run(link.shardOf(owner), 'writeLog', names, parameters, values);
+    const reply = await link
+      .run(link.shardOf(owner), 'writeLog', names, parameters, values)
+      .finally(this.pieces.begin(id));
     if (!Buffer.isBuffer(reply)) return undefined;
 
     const [stamp, version = '', state, last, size, followed] = reply.toString().split(' ');

@@ -89,7 +89,7 @@ export class RedisLogs implements Logs {
       },
       delete: async () => {
         this.#feeds.discard(name.id);
-        await Promise.all([copy.delete(), this.items.remove(LOG_PREFIX, name.id)]);
+        await Promise.all([copy.delete(), this.#remove(name)]);
       },
     };
   }
@@ -115,6 +115,13 @@ export class RedisLogs implements Logs {
     await Promise.allSettled([...own, this.#feeds.flush()]);
     clearInterval(this.#ticker);
     clearInterval(this.#poll);
+  }
+
+  async #remove({ id }: LogName): Promise<void> {
+    const { pieces } = this.#sender;
+    // A piece that reached Redis after the removal would begin the log again.
+    if (pieces.has(id)) await pieces.settled(id);
+    await this.items.remove(LOG_PREFIX, id);
   }
 
   #open(name: LogName, key: string, terms: LogTerms, now: () => number): LogWriter {

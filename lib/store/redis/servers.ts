@@ -65,7 +65,10 @@ export class Servers {
     return [...new Map(this.shards.map((shard) => [this.#serverOf(shard), shard])).values()];
   }
 
-  /** A server is sent its scripts in order. `operations` is how many this one counts as. */
+  /**
+   * Scripts are first sent in order, but one that is sent again may run after later ones.
+   * `operations` is how many this one counts as.
+   */
   run<Result>(shard: Shard, job: Script, keys: string[], args: Argument[], operations = 1) {
     const server = this.#serverOf(shard);
     if (server.outage) return Promise.reject(server.outage);
