@@ -81,6 +81,7 @@ test.each([
   ['npm test --manifest-path ../other/Cargo.toml', false],
   ['uv --directory ../other run npm test', false],
   ['env -C ../other npm test', false],
+  ['mise x -C ../other -- npm test', false],
   ['uv run --directory ../other timeout 60 npm test', false],
   ['env -C packages/a npm test', true],
   ['cd /tmp && bash -c "cd ~/project && npm test"', true],
@@ -88,6 +89,18 @@ test.each([
   ['cd "$other" && npm test', false],
 ])('%j runs in the project: %s', async (line, inside) => {
   expect(await opens(line)).toBe(inside);
+});
+
+test.each([
+  ['pytest', 'pytest tests/unit /home/dev/project/docs', true],
+  ['pytest', 'cd src && pytest ../tests --junitxml /tmp/report.xml', true],
+  ['pytest', 'pytest -q ../other', false],
+  ['pytest', 'uv run pytest /other/tests', false],
+  ['python -m pytest', 'python -m pytest ..', false],
+  ['go test', 'go test ../other/...', false],
+  ['git pull', 'git pull ../upstream', true],
+])('for %j, the operands of %j keep it in the project: %s', async (command, line, inside) => {
+  expect(await opens(line, { ...TESTS, openedBy: [{ command }] })).toBe(inside);
 });
 
 test('a run opens nothing after an earlier cd, or in the folder that its input names', async () => {

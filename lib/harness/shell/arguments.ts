@@ -1,8 +1,8 @@
 /** PowerShell's name for what is otherwise a command's first operand. */
 const CMDLET_PATH = /^-(?:Literal|File)?Path$/i;
-/** The options of Git and of package managers that come before a subcommand, and take a value. */
+/** The options of Git, gh and package managers that come before a subcommand, and take a value. */
 const LEADING_VALUED =
-  /^-[CcFw]$|^--(?:git-dir|work-tree|namespace|prefix|cwd|dir|directory|project|filter|workspace)$/;
+  /^-[CcFRw]$|^--(?:git-dir|work-tree|namespace|repo|prefix|cwd|dir|directory|project|filter|workspace)$/;
 const TAKES_FOLDER = /^-C$|^--(?:cwd|dir|directory)$/;
 
 export interface Arguments {
@@ -45,7 +45,8 @@ export function subcommandAt(program: string, words: string[]): number {
     const isFlag = program === 'pnpm' && /^-[wc]$/.test(words[index]!);
     if (!isFlag && LEADING_VALUED.test(words[index]!)) index++;
   }
-  return index;
+  // Yarn names a package first, as in `yarn workspace web exec`.
+  return program === 'yarn' && words[index] === 'workspace' ? index + 2 : index;
 }
 
 /** The folder that a package manager's leading options send it to, as in `pnpm -C web exec`. */

@@ -14,6 +14,8 @@ interface Prefix {
   valued?: RegExp;
   /** Operands that come before the command. */
   operands?: number;
+  /** The command follows a `--`, after any number of operands. */
+  afterDashes?: true;
   /** Options with which it may succeed though the command did not. `true` where it always may. */
   losesStatus?: RegExp | true;
   /** Options whose value is itself a command line. */
@@ -26,6 +28,7 @@ const NPX: Prefix = {
   valued: /^-[pw]$|^--(?:package|workspace)$/,
   opaque: /^-c$|^--(?:call|shell-mode)/,
 };
+const MISE: Prefix = { afterDashes: true, opaque: /^-c$|^--command/ };
 const UV: Prefix = {
   valued: /^-[pw]$|^--(?:with|from|python|project|directory|package|extra|group|env-file)$/,
 };
@@ -43,6 +46,8 @@ const PREFIXES = new Map<string, Prefix>(
       opaque: /^-[i0v]*S|^--split-string/,
     },
     exec: { valued: /^-[cl]*a$/ },
+    'mise exec': MISE,
+    'mise x': MISE,
     nice: { valued: /^-n$|^--adjustment$/ },
     nohup: {},
     'npm exec': NPX,
@@ -112,7 +117,7 @@ export function unwrapVariable(values: string[], words: string[]): Wrapped {
 
 function afterPrefix(prefix: Prefix, words: string[], folder?: string): Wrapped | undefined {
   const { valued, losesStatus, opaque, inert } = prefix;
-  let { operands = 0 } = prefix;
+  let operands = prefix.afterDashes ? Infinity : (prefix.operands ?? 0);
   let keepsStatus = losesStatus !== true;
   for (let index = 1; index < words.length; index++) {
     const word = words[index]!;
@@ -121,6 +126,7 @@ function afterPrefix(prefix: Prefix, words: string[], folder?: string): Wrapped 
       if (opaque?.test(word)) return { form: 'unknown' };
       if (word === '--help' || word === '--version') keepsStatus = false;
       if (losesStatus !== true && losesStatus?.test(word)) keepsStatus = false;
+      if (word === '--' && prefix.afterDashes) operands = 0;
       if (valued?.test(word)) index++;
     } else if (!ASSIGNMENT.test(word) && operands-- === 0) {
       return { form: 'commands', commands: [words.slice(index)], keepsStatus, folder };

@@ -37,6 +37,7 @@ const REHEARSAL = /^(?:--help|--version|--dry-run|-WhatIf)$/i;
 const SED_SCRIPT = /^-[nErsuz]*[ef]$|^--(?:expression|file)$/;
 const PERL_SCRIPT = /^-[\dalnpsw]*[eE]$/;
 const AWK_SCRIPT = /^-f$|^--file$/;
+const CURL_OUTPUT = /^-[fsSLk]*o$|^--output$/;
 const TARGET_FOLDER = /^-[a-z]*t$|^--target-directory$/;
 const COPY_VALUED = /^-[a-z]*[tS]$|^--target-directory$/;
 const NEW_BRANCH = /^-q?[bBcC]$|^--(?:orphan|create)$/;
@@ -49,10 +50,7 @@ const REMOTE = /^[^/\\:$]{2,}:/;
 const somewhere = () => HERE;
 const removes: Writer = { changes: ({ operands }) => each('remove', operands) };
 const inline = (valued: RegExp): Writer => ({ valued, changes: (args) => scripted(args, valued) });
-const savesTo = (valued: RegExp): Writer => ({
-  valued,
-  changes: (args) => valuesOf(args, valued).map((path) => ({ how: 'write', path })),
-});
+const savesTo = (valued: RegExp): Writer => ({ valued, changes: (args) => saved(args, valued) });
 const formatter = (mode: Writer): Writer => ({
   valued: /^--(?:config|ignore-path|plugin|parser|ext|exclude|select|line-length|log-level)$/,
   // A formatter expands the braces of a quoted glob itself.
@@ -104,7 +102,14 @@ const OTHER_TOOLS = tableOf({
       operands.flatMap((word) => (word.startsWith('of=') ? each('write', [word.slice(3)]) : [])),
   },
   sort: savesTo(/^-[fnruV]*o$|^--output$/),
-  curl: savesTo(/^-[fsSLk]*o$|^--output$/),
+  curl: {
+    valued: CURL_OUTPUT,
+    // With `-O`, the URL or the server names the file.
+    changes: (args) =>
+      saved(args, CURL_OUTPUT).concat(
+        has(args, /^-[fsSLkJ]*O[fsSLkJ]*$|^--remote-name/) ? HERE : [],
+      ),
+  },
   wget: savesTo(/^-q?O$|^--output-document$/),
   find: { needs: /^-delete$/, changes: ({ words }) => each('within', startsOfFind(words)) },
   mktemp: {
@@ -145,7 +150,10 @@ const OTHER_TOOLS = tableOf({
       /^(?:list|show|drop|clear|create|store)$/.test(operands[0] ?? '') ? [] : HERE,
   },
   'git:submodule': { changes: ({ operands }) => (operands[0] === 'update' ? HERE : []) },
-  'gh:pr': { changes: ({ operands }) => (operands[0] === 'checkout' ? HERE : []) },
+  'gh:pr': {
+    valued: /^-R$|^--repo$/,
+    changes: ({ operands }) => (operands[0] === 'checkout' ? HERE : []),
+  },
   'git:rm': { ...removes, unless: /^--cached$|^-n$/ },
   'git:mv': { unless: /^-n$/, changes: moved },
 });
@@ -184,7 +192,7 @@ export function changesBy(program: string, words: string[], stdin?: string): Cha
   const name = program.startsWith('python3.') ? 'python3' : program;
   if (LAUNCHERS.has(name)) {
     const at = subcommandAt(name, words);
-    const rest = words.slice(at + (words[at] === 'workspace' ? 2 : words[at] === 'run' ? 1 : 0));
+    const rest = words.slice(at + (words[at] === 'run' ? 1 : 0));
     const launched = FORMATTERS.has(rest[0]!) || FORMATTERS.has(`${rest[0]}:${rest[1]}`);
     if (launched) return under(folderAmong(name, words.slice(1, at)), changesBy(rest[0]!, rest));
   }
@@ -227,6 +235,10 @@ function each(how: Change['how'], paths: string[]): Change[] {
 
 function written({ operands }: Arguments): Change[] {
   return operands[0] === '-' ? [] : each('write', operands);
+}
+
+function saved(args: Arguments, option: RegExp): Change[] {
+  return valuesOf(args, option).map((path) => ({ how: 'write', path }));
 }
 
 function afterScript(args: Arguments, scriptOption: RegExp): Change[] {

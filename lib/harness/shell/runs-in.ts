@@ -1,0 +1,77 @@
+import { resolvePath } from '../paths.js';
+import type { Project } from '../project.js';
+import { isUnknown } from './places.js';
+import type { ShellCommand } from './shell-command.js';
+import { isOption } from './words.js';
+
+/** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
+const MAX_WRAPPER_WORDS = 16;
+const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory|manifest-path))(?:=(.*))?$/s;
+const NPM_WORKSPACE = /^(?:-w|--workspace)(?:=(.*))?$/s;
+const PNPM_FILTER = /^(?:-F|--filter)(?:=(.*))?$/s;
+/** These take a package's name or its folder. A name passes for a folder in the project. */
+const WORKSPACE_OPTIONS = new Map([
+  ['npm', NPM_WORKSPACE],
+  ['npx', NPM_WORKSPACE],
+  ['pnpm', PNPM_FILTER],
+  ['bun', PNPM_FILTER],
+]);
+/** These run the tests at the paths that they are given. Another command may only read its operands. */
+const TEST_RUNNER = /^(?:(?:\S+ -m )?pytest|jest|vitest|mocha|rspec|go test) /;
+
+/** Many gates may have one prerequisite. */
+const inProject = new WeakMap<ShellCommand, boolean>();
+
+/** Whether a command does its work in the project, as far as its line shows. */
+export function runsIn(project: Project, command: ShellCommand): boolean {
+  if (!inProject.has(command)) inProject.set(command, staysIn(project, command));
+  return inProject.get(command)!;
+}
+
+/** A wrapper may send its command elsewhere, as `env -C ../other` does. */
+function staysIn(project: Project, command: ShellCommand): boolean {
+  for (let wrapper = command.parent; wrapper; wrapper = wrapper.parent) {
+    const { folder: own, words } = wrapper;
+    const folders = foldersOf(wrapper, words.slice(0, MAX_WRAPPER_WORDS));
+    if (folders.some((folder) => folder !== own && !project.contains(folder))) return false;
+  }
+  return foldersOf(command, command.words).every((folder) => project.contains(folder));
+}
+
+/** Where a command works, as in `npm --prefix ../other test` and `npm test -w a -w ../other`. */
+function foldersOf({ program, folder }: ShellCommand, words: string[]): (string | undefined)[] {
+  const [given] = valuesIn(words, FOLDER_OPTION);
+  const root = given === undefined ? folder : folderFrom(folder, given);
+  const option = WORKSPACE_OPTIONS.get(program);
+  // What follows a `--` is for the package's script.
+  const own = words.includes('--') ? words.slice(0, words.indexOf('--')) : words;
+  const workspaces = option ? valuesIn(own, option) : [];
+  const folders = workspaces.length > 0 ? workspaces.map((each) => folderFrom(root, each)) : [root];
+  const runsTests = TEST_RUNNER.test([program, ...words.slice(1, 4)].join(' '));
+  return runsTests
+    ? folders.concat(testsAmong(words).map((each) => folderFrom(root, each)))
+    : folders;
+}
+
+/** The paths that may lead out of the folder. An absolute one after an option is most often a report. */
+function testsAmong(words: string[]): string[] {
+  return words.filter((word, index) => {
+    if (index === 0) return false;
+    return /^\.\.(?:\/|$)/.test(word) || (word.startsWith('/') && !isOption(words[index - 1]!));
+  });
+}
+
+function valuesIn(words: string[], option: RegExp): string[] {
+  const values: string[] = [];
+  for (const [index, word] of words.entries()) {
+    const match = option.exec(word);
+    const value = match && (match[1] ?? words[index + 1]);
+    if (typeof value === 'string') values.push(value);
+  }
+  return values;
+}
+
+function folderFrom(folder: string | undefined, given: string): string {
+  if (folder && isUnknown(folder)) return folder;
+  return isUnknown(given) ? given : resolvePath(given, folder);
+}
