@@ -1,4 +1,4 @@
-import { expect, test } from '@jest/globals';
+import { describe, expect, test } from '@jest/globals';
 import { describeRedis, until, useRedis } from '../../support/redis.js';
 
 const terms = { kind: 'bytes', maxBytes: 1e9, ttlMs: 600_000 };
@@ -51,6 +51,48 @@ describeRedis('a store full of finished answers', () => {
       await settle();
     }
     expect(await stateOf('principal:alice')).toBe('open');
+  });
+
+  describe('and a longer feed that is being watched', () => {
+    async function watchedFeed() {
+      const { fill, stateOf } = await setUp();
+      const store = await redis.store({ maxLogBytes: 1_000_000 });
+      const log = store.logs.at('stream:news', 'k', Date.now);
+      const writer = log.open({ ...terms, kind: 'feed' });
+      await writer.flush();
+      const stopWatching = log.watch(() => void log.read(Infinity).catch(() => {}));
+      await log.read(0);
+      writer.append(Buffer.alloc(200_000));
+      await writer.flush();
+      await store.logs.usage(0);
+      async function survivesFilling() {
+        await fill();
+        return (await stateOf('stream:news')) === 'open';
+      }
+      return { store, stopWatching, survivesFilling };
+    }
+
+    test('spares the feed', async () => {
+      expect(await (await watchedFeed()).survivesFilling()).toBe(true);
+    });
+
+    test('stops sparing it once the instance that wrote it has closed', async () => {
+      const { store, survivesFilling } = await watchedFeed();
+      await store.close();
+      expect(await survivesFilling()).toBe(false);
+    });
+
+    test('stops sparing it once nobody reads it', async () => {
+      const { stopWatching, survivesFilling } = await watchedFeed();
+      stopWatching();
+      const pinned = async () => Number(await redis.server.command('HGET', await totalsKey(), 'P'));
+      expect(await pinned()).toBeGreaterThan(200_000);
+      await until(async () => (await pinned()) === 0);
+      expect(await survivesFilling()).toBe(false);
+    });
+
+    const totalsKey = async () =>
+      (await redis.server.command('KEYS', `${redis.prefix}*logs:totals`))[0];
   });
 
   test('keeps no large event of an open log that it has evicted', async () => {

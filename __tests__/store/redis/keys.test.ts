@@ -60,7 +60,7 @@ async function useEverything(store, another, wasSent) {
   const followed = log('followed').open({ kind: 'bytes', maxBytes: 1500, ttlMs });
   await followed.flush();
   await (await another()).logs.at('alice', 'followed', Date.now).read(0);
-  await until(() => (followed.append('x'), wasSent('trimLog') && wasSent('announce')));
+  await until(() => (followed.append('x'), wasSent('reviewLog') && wasSent('announce')));
 }
 
 describeRedis('one server', () => {

@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { LogPage, LogTerms } from '../contract.js';
 import { BYTES_PER_EVENT, UNCOUNTED_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
@@ -6,7 +5,7 @@ import { headOf, newVersion, wholeTtl } from './encoding.js';
 import { LOG_PREFIX, logKeys, sessionIndex } from './items.js';
 import type { Entry, Ledger } from './ledger.js';
 import type { Link } from './link.js';
-import { BURST_MS, MAX_OUTAGE_MS } from './lua/logs.js';
+import { BURST_MS, FOLLOWED_MS, MAX_OUTAGE_MS } from './lua/logs.js';
 import { isShortText, newsOf } from './news.js';
 import { Pending } from './pending.js';
 
@@ -45,7 +44,16 @@ interface Weighing {
   added: number;
 }
 
-type Trimmed = 0 | [stamp: number, epoch: Buffer, size: number, ttlMs: number, more: number];
+/** A log that is to be looked at again, as the ledger was last told of it. */
+interface Review {
+  entry: Entry;
+  ms: number;
+  timer: NodeJS.Timeout;
+}
+
+type Reviewed =
+  | 0
+  | [stamp: number, epoch: Buffer, size: number, ttlMs: number, isBursting: number, pinned: number];
 
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
@@ -53,7 +61,7 @@ export class LogSender {
   /** The pieces that are on their way, by their log's id. */
   readonly pieces = new Pending<string>();
   readonly #weighed = new WeakMap<LogName, Weighing>();
-  readonly #bursting = new Set<string>();
+  readonly #reviews = new Map<string, Review>();
 
   constructor(
     private readonly link: Link,
@@ -63,7 +71,7 @@ export class LogSender {
 
   /** Resolves to undefined if the log has been removed. */
   async send(name: LogName, terms: LogTerms, piece: Piece): Promise<Receipt | undefined> {
-    const { link, ledger } = this;
+    const { link } = this;
     const { owner, id } = name;
     const { kind, session } = terms;
     const { chunks } = piece;
@@ -81,12 +89,13 @@ export class LogSender {
 
     const [stamp, version = '', state, last, size, followed] = reply.toString().split(' ');
     const bytes = BYTES_PER_LOG + Number(size);
-    const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned: false };
+    const pinned = kind === 'feed' && state === 'open' && followed === '1';
+    const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned };
     // An open log with one writer expires far ahead, so it is reported only now and then. Any
     // other's expiry moves with each write.
     if (kind !== 'feed' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes', chunks);
-    else ledger.note(entry);
-    if (Number(size) > maxBytes && !this.#bursting.has(id)) void this.#trimBurst(name);
+    else this.ledger.note(entry);
+    this.#planReview(entry, Number(size) > maxBytes);
     return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };
   }
 
@@ -97,6 +106,15 @@ export class LogSender {
     const operation = { name: 'announce', keys: [`${LOG_PREFIX}:${id}`], parameters: [], values };
     // It is short, and must not wait behind large values while later messages overtake it.
     link.enqueue(link.shardOf(owner), operation).catch(() => {});
+  }
+
+  /** Unpins the feeds that were pinned from here, since nobody else would. */
+  close(): void {
+    for (const { entry, timer } of this.#reviews.values()) {
+      clearTimeout(timer);
+      if (entry.pinned) this.ledger.note({ ...entry, pinned: false });
+    }
+    this.#reviews.clear();
   }
 
   /** Reports a log that has grown. An answer is pinned, as far as `pinLimitsOf` allows. */
@@ -112,22 +130,33 @@ export class LogSender {
     this.ledger.note({ ...entry, ttlMs: MAX_OUTAGE_MS, pinned: isAnswer });
   }
 
-  /** A log is trimmed only when it is touched, and a burst may be the last that happens to it. */
-  async #trimBurst({ owner, id }: LogName): Promise<void> {
+  /** With no further write, a burst still has to be trimmed, and a feed may lose its followers. */
+  #planReview(entry: Entry, isBursting: boolean): void {
+    if (isBursting || entry.pinned) this.#reviewIn(isBursting ? BURST_MS : FOLLOWED_MS, entry);
+  }
+
+  #reviewIn(ms: number, entry: Entry): void {
+    const planned = this.#reviews.get(entry.id);
+    if (planned) planned.entry = entry;
+    if (this.link.closed || (planned && planned.ms <= ms)) return;
+    clearTimeout(planned?.timer);
+    const timer = setTimeout(() => void this.#review(entry), ms).unref();
+    this.#reviews.set(entry.id, { entry, ms, timer });
+  }
+
+  async #review(earlier: Entry): Promise<void> {
     const { link } = this;
-    this.#bursting.add(id);
-    for (let more = true; more && !link.closed;) {
-      await sleep(BURST_MS, undefined, { ref: false });
-      const reply = await link
-        .run<Trimmed>(link.shardOf(owner), 'trimLog', logKeys(id))
-        .catch(() => {});
-      if (reply === undefined) continue;
-      if (!Array.isArray(reply)) break;
-      const [stamp = 0, , size = 0, ttlMs = 0, left] = reply.map(Number);
-      const [version, bytes] = [String(reply[1]), BYTES_PER_LOG + size];
-      this.ledger.note({ owner, id, stamp, version, bytes, ttlMs, pinned: false });
-      more = left === 1;
-    }
-    this.#bursting.delete(id);
+    const { owner, id } = earlier;
+    this.#reviews.delete(id);
+    const reply = await link
+      .run<Reviewed>(link.shardOf(owner), 'reviewLog', logKeys(id))
+      .catch(() => {});
+    if (reply === undefined) return this.#reviewIn(BURST_MS, earlier);
+    if (!Array.isArray(reply)) return;
+    const [stamp = 0, , size = 0, ttlMs = 0, isBursting, pinned] = reply.map(Number);
+    const [version, bytes] = [String(reply[1]), BYTES_PER_LOG + size];
+    const entry = { owner, id, stamp, version, bytes, ttlMs, pinned: pinned === 1 };
+    this.ledger.note(entry);
+    this.#planReview(entry, isBursting === 1);
   }
 }

@@ -6,7 +6,7 @@ export const LEASE_MS = 5000;
 /** An open log outlasts an outage of this length, and what waits to be written is tried as long. */
 export const MAX_OUTAGE_MS = 10 * 60_000;
 /** A log counts as followed for this long after a read, which a watcher makes every few seconds. */
-const FOLLOWED_MS = 10_000;
+export const FOLLOWED_MS = 10_000;
 /** Events that are being followed are kept past the log's limit for between one and two of these. */
 export const BURST_MS = 1000;
 /** A message with no news in it. Like any other, it is JSON. */
@@ -157,14 +157,16 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
   return format('%d %s %s %d %d %d', stamp, epoch, log.state, log.last, log.size, followed and 1 or 0)
 end
 
--- Trims what is left of a burst, and gives the figures for the ledger and whether more is left.
-function ops.trimLog(k)
+-- Trims what is left of a burst. Gives the figures for the ledger, whether more is left, and
+-- whether it is a feed in use.
+function ops.reviewLog(k)
   local key, content = KEYS[k], KEYS[k + 1]
   local log, head = parseLog(call('GET', key))
   if not log or log.state == 'removed' then return 0 end
   if trimToLimit(content, log) then saveLog(key, head, log, 'KEEPTTL') end
   local more = log.size > log.maxBytes and log.first < log.last - 1
-  return { stamp, head:sub(1, 12), log.size, call('PTTL', key), more and 1 or 0 }
+  local inUse = log.kind == 'feed' and log.state == 'open' and log.followedUntil > now
+  return { stamp, head:sub(1, 12), log.size, call('PTTL', key), more and 1 or 0, inUse and 1 or 0 }
 end
 
 local function pageOf(content, log, from)
