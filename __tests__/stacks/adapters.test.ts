@@ -8,7 +8,7 @@ import express from 'express';
 import http2Express from 'http2-express';
 import multer from 'multer';
 import serverless from 'serverless-http';
-import { idempotencyKey, turnGuard } from 'sessionward';
+import { eventStream, idempotencyKey, turnGuard } from 'sessionward';
 import { eventually } from '../idempotency/guarded-app.js';
 import { testRegistry } from '../support/registry.js';
 
@@ -129,6 +129,22 @@ describe('under HTTP/2', () => {
     await pipeline(Readable.from(['two;', 'three']), res);
     expect(await follower).toMatchObject({ text: 'one;two;three', replayed: true });
     expect(events).toEqual(['finish', 'close']);
+  });
+
+  test('an event stream that begins after its client has gone is stored whole', async () => {
+    const { begin, send, run } = await serve();
+    const first = begin();
+    const { req, res } = await run();
+    first.session.destroy();
+    await eventually(() => req.stream.destroyed);
+    const events = eventStream();
+    events.serve(req, res);
+    events.send('output', 'paid for');
+    events.end();
+    expect(await send()).toMatchObject({
+      text: expect.stringContaining('paid for'),
+      replayed: true,
+    });
   });
 
   test.each([

@@ -8,7 +8,7 @@ import { PredicateError } from './gates/matcher.js';
 import { TIMEOUT_HEADER } from './hook-handlers.js';
 import { checkCall, onOutage } from './judge.js';
 import type { HarnessSettings } from './options.js';
-import { applyOutcome, shutAwaitedGates } from './outcomes.js';
+import { applyOutcome } from './outcomes.js';
 import type { SessionCaller } from './sessions.js';
 
 const MAX_REPORTED_TOOLS = 100;
@@ -36,7 +36,7 @@ export async function answerEvent(
     reachable = root !== undefined;
     if (root !== undefined && root !== id) {
       // A subagent's start and end are not those of its session.
-      if (event.phase === 'start' || event.phase === 'end' || event.phase === 'other') return {};
+      if (event.phase !== 'pre' && event.phase !== 'post') return {};
       Object.assign(caller, { session: root, agent: agent ?? id });
     }
   }
@@ -49,7 +49,6 @@ export async function answerEvent(
   }
   if (!reachable) return storeUnavailable();
   const session = await sessions.record(caller, event);
-  if (event.phase === 'unread') await shutAwaitedGates(settings, caller, session);
   if (event.phase !== 'post') return {};
   const refusal = await applyOutcome(settings, event, caller, session);
   const { nudge } = session;

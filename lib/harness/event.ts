@@ -16,7 +16,6 @@ import { MAX_PATH_LENGTH } from './paths.js';
 import { judgeTool, type Tool, type ToolKinds, toolNamed } from './tools.js';
 
 const MAX_NAME_LENGTH = 512;
-const ID_MEMBER = /"(\w+_id)"\s*:\s*"([^"\\]*)"/g;
 
 /** One of the router's paths. A neutral one takes a single phase, and a native one takes all. */
 export type Route =
@@ -41,8 +40,6 @@ export interface ToolEvent extends Sender {
 
 export type HookEvent =
   | (Sender & { phase: 'start' | 'end' | 'other' })
-  /** A post-tool event whose body could not be read. */
-  | (Sender & { phase: 'unread' })
   | (ToolEvent & { phase: 'pre' })
   | (ToolEvent & { phase: 'post'; outcome: Outcome });
 
@@ -80,24 +77,6 @@ export function payloadOfStart({ dialect }: Route, start: string): unknown {
     // It was a member of some inner object.
     return undefined;
   }
-}
-
-/** Whose an unread post-tool event was, by the ids at the start of its body. */
-export function unreadEvent({ dialect }: Route, start: string): HookEvent {
-  const ids = Array.from(start.matchAll(ID_MEMBER), ([, name, id]) => [name!, id]);
-  // The first of each name is the event's own, and any later one is of the tool's input.
-  const sent: Payload = Object.fromEntries(ids.toReversed());
-  const read = new FieldReader(dialect.translate?.(sent) ?? sent, dialect.fields);
-  const [session, agent, parent] = [read.id('session'), read.id('agent'), read.id('parent')];
-  return {
-    phase: 'unread',
-    dialect,
-    harness: dialect.name,
-    session,
-    agent,
-    parent,
-    cwd: undefined,
-  };
 }
 
 /** Puts a payload in the same terms for every harness, or names what is wrong with it. */

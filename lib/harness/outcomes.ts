@@ -50,26 +50,6 @@ export async function applyOutcome(
   return undefined;
 }
 
-/** An outcome that could not be read may have been the failure of any prerequisite that is running. */
-export async function shutAwaitedGates(
-  { sessions, gates }: HarnessSettings,
-  caller: SessionCaller,
-  seen: Session,
-): Promise<void> {
-  const marks = await sessions.marksOf(caller);
-  await sessions.changeGates(caller, seen, (session) => {
-    const changes: GateChanges = new Map();
-    for (const gate of gates) {
-      const field = fieldOf(gate, caller.agent);
-      const state = gateStateOf(session, field);
-      if (gate.closedBy.length === 0 || !state.runs?.length) continue;
-      const cause = () => 'a run whose result could not be read';
-      changes.set(field, close(state, marks(gate.name, field), cause));
-    }
-    return changes;
-  });
-}
-
 export function pairsByTool({ dialect, callId }: ToolEvent): boolean {
   return dialect.pairsBy === 'tool' && callId === undefined;
 }

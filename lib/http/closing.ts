@@ -7,9 +7,12 @@ export function streamOf(req: IncomingMessage): ServerHttp2Stream | undefined {
   return req.httpVersionMajor === 2 ? (req as { stream?: ServerHttp2Stream }).stream : undefined;
 }
 
-/** An HTTP/2 response has no `destroyed` of its own. */
+/**
+ * An HTTP/2 response has no `destroyed` of its own. It loses its socket when it closes, and has
+ * another while a guard hides that its client has gone.
+ */
 export function isClosed(res: ServerResponse): boolean {
-  return streamOf(res.req)?.destroyed ?? res.destroyed;
+  return streamOf(res.req) ? (res.socket?.destroyed ?? true) : res.destroyed;
 }
 
 const queuedOn = new WeakMap<Socket, Set<() => void>>();
