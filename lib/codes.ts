@@ -49,6 +49,7 @@ export const REFUSAL_STATUSES = {
   event_too_large: 413,
   matcher_failed: 500,
   check_failed: 500,
+  check_timeout: 503,
 
   // mcpSessionRouter
   invalid_message: 400,

@@ -76,18 +76,25 @@ test.each([
 
   await agent.shell('npm test');
   expect(await agent.send({ ...lost, tool_input: { session_id: 'other' } })).toEqual({});
-  expect((await agent.shell('git push')).denial).toContain('could not be read');
+  expect((await agent.shell('git push')).denial).toContain('has reported no result');
 });
 
 test('denies before its harness gives up, while a remote store keeps it waiting', async () => {
   const { store, link } = remoteStore();
-  const { as } = await guardedApp({}, { store });
+  const { as, decisions } = await guardedApp({}, { store });
   let answer;
   link.gate = new Promise((resolve) => (answer = resolve));
   const { denial } = await as('claude', { headers: { 'X-Hook-Timeout-Ms': 50 } }).write();
-  expect(denial).toContain('store is unavailable');
+  expect(denial).toContain("within the hook's time-out");
   answer();
   expect(await as('claude', { headers: { 'X-Hook-Timeout-Ms': 1e12 } }).mayWrite()).toBe(true);
+  expect(decisions.map(({ code }) => code)).toEqual(['check_timeout', 'allowed']);
+});
+
+test('denies before its harness gives up, while verifyToken keeps it waiting', async () => {
+  const { as } = await guardedApp({ verifyToken: () => new Promise(() => {}) });
+  const headers = { 'X-Hook-Timeout-Ms': 50, Authorization: 'Bearer dummy' };
+  expect((await as('claude', { headers }).write()).denial).toContain("within the hook's time-out");
 });
 
 test('accepts a body that the app has parsed, and warns once', async () => {

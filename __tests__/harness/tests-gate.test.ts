@@ -64,6 +64,50 @@ describe('a failed prerequisite', () => {
   });
 });
 
+describe.each(['claude', 'gemini'])('in %s, a later run with no result', (harness) => {
+  async function opened(gate = TESTS) {
+    const context = await setUp(gate, harness);
+    await context.agent.run('npm test');
+    return context;
+  }
+
+  test('shuts the gate until the prerequisite has passed again', async () => {
+    const { agent } = await opened();
+    await agent.shell('npm test');
+    expect((await agent.shell('git push')).denial).toContain(
+      'shut by a run that has reported no result. Wait for that run to end, or run it again.',
+    );
+    await agent.run('npm test');
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+
+  test('leaves the gate as it was once it ends with no failure', async () => {
+    const { agent } = await opened();
+    const runs = [await agent.shell('npm test | tail'), await agent.shell('npm test | tail')];
+    await runs[0].succeed();
+    expect(await agent.mayRun('git push')).toBe(false);
+    await runs[1].succeed();
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+
+  test('shuts no gate that its failure would leave open', async () => {
+    const { agent } = await opened();
+    await agent.shell('cd ../other && npm test');
+    expect(await agent.mayRun('git push')).toBe(true);
+    const lasting = await opened({ ...TESTS, closedBy: [] });
+    await lasting.agent.shell('npm test');
+    expect(await lasting.agent.mayRun('git push')).toBe(true);
+  });
+
+  test('gives way to a mark', async () => {
+    const { agent, registry } = await opened();
+    await agent.shell('npm test');
+    await registry.mark({ principal: 'ann', session: 's1' }, 'tests');
+    await agent.shell('npm test');
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+});
+
 test.each([
   ['cd packages/a && npm test', true],
   ['cd ~/project && npm test', true],

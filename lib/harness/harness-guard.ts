@@ -5,7 +5,7 @@ import { readJsonBody, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
 import { closeConnectionAfter, sendJson, sendProblem } from '../http/respond.js';
 import { MAX_TIMER_MS } from '../options.js';
-import { Refusal, storeUnavailable } from '../refusal.js';
+import { Refusal } from '../refusal.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
 import { idOf } from '../registry/identity.js';
@@ -13,13 +13,17 @@ import { answerEvent, denyUnchecked, refusalOf } from './answer.js';
 import { isObject } from './dialects/dialect.js';
 import { DIALECTS } from './dialects/index.js';
 import { neutral, payloadOfQuery } from './dialects/neutral.js';
-import { payloadOfStart, phaseOf, readEvent, type Route, routeFor, unreadEvent } from './event.js';
+import { payloadOfStart, phaseOf, readEvent, type Route, routeFor } from './event.js';
 import { EVENT_HEADER, type Probe, PROBE_FIELD, TIMEOUT_HEADER } from './hook-handlers.js';
 import { inProcess, type InProcess } from './in-process.js';
 import { type HarnessGuardOptions, type HarnessSettings, parseHarnessOptions } from './options.js';
 import { reportSessions, stateOf } from './state.js';
 
 const MAX_BODY_BYTES = 16 * 2 ** 20;
+const TOO_SLOW = new Refusal(
+  'check_timeout',
+  "The server could not answer within the hook's time-out. Retry soon.",
+);
 
 const CHECK: Route = { dialect: neutral, phase: 'pre' };
 const ROUTES = new Map<string, Route>([
@@ -101,20 +105,15 @@ async function answerHook(settings: HarnessSettings, posted: Route, req: Request
     return event instanceof Refusal ? event : answerEvent(settings, event, caller, req);
   }
 
-  const refuse = (error: unknown) => refusalOf(settings, error, req);
-  const result = await inTime(settings, req, answer().catch(refuse));
+  const answering = answer().catch((error: unknown) => refusalOf(settings, error, req));
+  const result = await inTime(settings, req, answering);
   if (!(result instanceof Refusal)) return result;
 
-  const start = payload === undefined ? await startOfBody(req) : '';
-  payload ??= payloadOfStart(route, start) ?? req.body;
+  payload ??= payloadOfStart(route, await startOfBody(req)) ?? req.body;
   route = routeFor(posted, payload);
   // An event that cannot be told apart may be a pre-tool one.
-  const phase = phaseOf(route, payload, eventHeader) ?? 'pre';
-  if (phase === 'pre') {
+  if ((phaseOf(route, payload, eventHeader) ?? 'pre') === 'pre') {
     return denyUnchecked(settings, route.dialect, result as Refusal, caller, req);
-  }
-  if (phase === 'post' && caller && start) {
-    await answerEvent(settings, unreadEvent(route, start), caller, req).catch(refuse);
   }
   if (route.phase) return result;
   const { code } = result as Refusal;
@@ -123,12 +122,13 @@ async function answerHook(settings: HarnessSettings, posted: Route, req: Request
   return {};
 }
 
-/** Some harnesses run a tool whose hook is late, and a remote store's backlog can outlast one. */
-function inTime({ core }: HarnessSettings, req: Request, answer: Promise<object | Refusal>) {
+/** Some harnesses run a tool whose hook is late, as a remote store or `verifyToken` can make it. */
+function inTime(settings: HarnessSettings, req: Request, answer: Promise<object | Refusal>) {
+  const mayWait = settings.core.store.shared || settings.checkBearer;
   const timeoutMs = Math.min(Number(req.headers[TIMEOUT_HEADER]), MAX_TIMER_MS);
-  if (!core.store.shared || !(timeoutMs > 0)) return answer;
+  if (!mayWait || !(timeoutMs > 0)) return answer;
   const marginMs = Math.min(timeoutMs / 10, 1000);
-  return within(timeoutMs - marginMs, answer).then((came) => (came ? answer : storeUnavailable()));
+  return within(timeoutMs - marginMs, answer).then((came) => (came ? answer : TOO_SLOW));
 }
 
 /** What `sessionward doctor` is told. A probe makes no session, and spends no budget. */

@@ -115,6 +115,8 @@ async function decide(check: Check, overBudget: string | undefined): Promise<Dec
 async function conclude(check: Check, decision: Decision, verdict?: Verdict): Promise<Decision> {
   const { settings, event, caller, req, call } = check;
   const { core, sessions, dryRun } = settings;
+  // The hook has been answered without this decision, since it came too late.
+  if (req?.res?.headersSent) return decision;
   const { action } = decision;
   const {
     code = 'allowed',
@@ -206,7 +208,7 @@ function changesOf(check: Check, session: Session, marks: Marks): GateChanges {
     let state = closer
       ? close(before, marks(gate.name, field), () => describe(closer, call))
       : before;
-    if (opens) state = begin(state, { ...opens, key });
+    if (opens) state = begin(gate, state, { ...opens, key });
     if (state !== before) changes.set(field, state);
   }
   return changes;

@@ -28,8 +28,8 @@ export interface Gate {
   /** The calls whose success opens it. Default: none, so that only `registry.mark` does. */
   openedBy?: Matcher[];
   /**
-   * The calls that shut it again, as soon as they are allowed. Where there are any, a failed
-   * prerequisite shuts it too. Default: none.
+   * The calls that shut it again, as soon as they are allowed. Where there are any, a prerequisite
+   * that fails, or that has yet to report its result, shuts it too. Default: none.
    */
   closedBy?: Matcher[];
   /** Tells the model what to do about a denial. */
@@ -70,11 +70,19 @@ export interface Run {
   needs: 'success' | 'no-failure' | 'unproven' | 'stale' | 'partial' | 'elsewhere' | 'unclear';
 }
 
+interface Opening {
+  at: number;
+  by: string;
+  /** That of the mark that opened it. */
+  id?: string | undefined;
+  /** The keys of later runs that have not ended. The news that one failed may have been lost. */
+  awaits?: string[] | undefined;
+}
+
 /** One gate of a session, or of one agent in it. */
 export interface GateState {
   changedAt?: number;
-  /** `id` is that of the mark that opened it. */
-  opened?: { at: number; by: string; id?: string | undefined } | undefined;
+  opened?: Opening | undefined;
   runs?: Run[] | undefined;
   miss?: Miss | undefined;
   /** How often its prerequisite has failed since it last succeeded. */
@@ -100,8 +108,8 @@ export function openingOf(
   marks: Mark[],
   windowMs: number,
   now: number,
-): GateState['opened'] {
-  if (opened && now - opened.at < ttlMs) return opened;
+): Opening | undefined {
+  if (opened && !opened.awaits?.length && now - opened.at < ttlMs) return opened;
   const standing = marks.find(
     ({ id, at, lasts }) =>
       !spentMark?.includes(id) && now - at < (lasts ? ttlMs : Math.min(windowMs, ttlMs)),
@@ -123,8 +131,14 @@ export function close(state: GateState, marks: Mark[], cause: () => string): Gat
   };
 }
 
-export function begin(state: GateState, run: Run): GateState {
-  return { ...state, runs: [...(state.runs ?? []), run].slice(-MAX_RUNS) };
+export function begin({ closedBy }: CompiledGate, state: GateState, run: Run): GateState {
+  const { opened, runs = [] } = state;
+  const begun = { ...state, runs: [...runs, run].slice(-MAX_RUNS) };
+  const mayShut = closedBy.length > 0 && missOf(run, 'failed') === 'failed';
+  // A mark is the app's own word, which only a failure that is known overrules.
+  if (!opened || opened.id || !mayShut) return begun;
+  const awaits = [...(opened.awaits ?? []), run.key].slice(-MAX_RUNS);
+  return { ...begun, opened: { ...opened, awaits } };
 }
 
 /** Forgets the runs that a later, different call could be mistaken for. */
@@ -145,7 +159,12 @@ export function finish(state: GateState, run: Run, outcome: Outcome, now: number
   // Calls with no id may end out of order, so a failure could be that of any twin.
   const runs = others?.map((other) => (miss === 'failed' && isTwin(other) ? spoil(other) : other));
   const failures = miss === 'failed' ? (state.failures ?? 0) + 1 : state.failures;
-  return { ...state, runs, miss, failures };
+  return { ...state, opened: withoutAwaited(state.opened, run), runs, miss, failures };
+}
+
+function withoutAwaited(opened: Opening | undefined, { key }: Run): Opening | undefined {
+  const at = opened?.awaits?.indexOf(key) ?? -1;
+  return at < 0 ? opened : { ...opened!, awaits: opened!.awaits!.toSpliced(at, 1) };
 }
 
 export function missOf({ needs }: Pick<Run, 'needs'>, outcome: Outcome): Miss | undefined {

@@ -56,7 +56,12 @@ export function gateDenial(effect: Effect, blocker: Hit, state: GateState, call:
   }
 
   let { hint } = gate;
-  let shutBy = state.opened ? 'its time limit' : state.shutBy;
+  const isAwaiting = Boolean(state.opened?.awaits?.length);
+  let shutBy = isAwaiting
+    ? 'a run that has reported no result'
+    : state.opened
+      ? 'its time limit'
+      : state.shutBy;
   if (closesFirst && closer) {
     shutBy = describe(closer, call);
     sentences.push(`This line may close the gate first, by ${shutBy}.`);
@@ -69,6 +74,7 @@ export function gateDenial(effect: Effect, blocker: Hit, state: GateState, call:
       sentences.push('Stop, and tell the user what fails.');
       hint = undefined;
     } else if (opens) sentences.push('The step that opens the gate has to be a call of its own.');
+    else if (isAwaiting) sentences.push('Wait for that run to end, or run it again.');
     else if (miss) sentences.push(MISSES[miss]);
   }
   const reason = sentences.join(' ');
