@@ -146,6 +146,18 @@ describeRedis('one server', () => {
     });
 
     test.each([
+      ['dropSession', 's'],
+      ['drop', () => true],
+    ])('to a counter, by %s', async (how, which) => {
+      const { store, sent } = await withLateWrite();
+      const counter = { owner: 'alice', session: 's', key: 'secret' };
+      const charging = store.counters.charge({ ...counter, cost: 1, limit: 9, windowMs: 1e6 }, 0);
+      await sent;
+      await Promise.all([charging, store.counters[how]('alice', which)]);
+      expect((await store.counters.usage(0)).entries).toBe(0);
+    });
+
+    test.each([
       ['dropSession', 'bytes'],
       ['delete', 'bytes'],
       ['delete', 'feed'],

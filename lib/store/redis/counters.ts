@@ -45,6 +45,7 @@ export class RedisCounters implements Counters {
   }
 
   async dropSession(owner: string | undefined, session: string): Promise<void> {
+    await this.link.settled(owner);
     const shards = owner === undefined ? this.link.shards : [this.link.shardOf(owner)];
     await Promise.all(
       shards.map((shard) => this.#drop(shard, sessionCounters(owner, session), owner)),
@@ -52,6 +53,7 @@ export class RedisCounters implements Counters {
   }
 
   async drop(owner: string, matches: (counter: CounterName) => boolean): Promise<void> {
+    await this.link.settled(owner);
     const shard = this.link.shardOf(owner);
     await Promise.all(INDEXES.map((index) => this.#drop(shard, index, owner, matches)));
   }
