@@ -23,7 +23,8 @@ export interface RegistryOptions {
   store?: Store;
   /**
    * How much of the heap running writes, turns and MCP calls, large bodies and open streams may
-   * hold between them. Default: a sixth of the heap and at least 44 MiB, for all such registries together.
+   * hold between them. Default: a sixth of the heap and at least 44 MiB, shared by all registries
+   * that set none.
    */
   maxRunningBytes?: number;
   /** The clock, in milliseconds. Default: `Date.now`. */

@@ -74,7 +74,7 @@ export class Events implements LogContent {
     this.size += event.length + BYTES_PER_EVENT;
   }
 
-  /** Here `from` may also be `last`, which gives no chunks. */
+  /** Unlike other content, it may also be read from its end, which gives no chunks. */
   read(from: number) {
     const chunks: Buffer[] = [];
     let next = from;
