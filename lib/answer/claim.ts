@@ -254,6 +254,7 @@ export class Claim {
 
   #settle(): void {
     this.settled = true;
+    this.worker = undefined;
     this.#remoteReaders?.cancel();
     this.onChange(this);
   }
