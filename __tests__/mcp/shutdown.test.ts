@@ -1,4 +1,6 @@
 import { EventEmitter, once } from 'node:events';
+import { Agent, request } from 'node:http';
+import { text as readText } from 'node:stream/consumers';
 import { expect, test } from '@jest/globals';
 import { McpServer } from '@modelcontextprotocol/server';
 import { EventsExtension } from '@modelcontextprotocol/server/ext/events';
@@ -16,6 +18,7 @@ import {
   refusalOf,
   rpc,
   stateless,
+  statelessRequest,
   textOf,
   toolCall,
 } from './support/wire.js';
@@ -47,7 +50,7 @@ function gatedStore({ pass }) {
 test.each([
   ['call', (session) => session.send(toolCall('echo'))],
   ['GET', (session) => session.get()],
-])('a %s that was waiting on the store at shutdown opens nothing', async (_, send) => {
+])('a %s that waits on the store until shutdown is over opens nothing', async (_, send) => {
   const held = gate();
   const { url, clock, registry, built } = await setUp({ store: gatedStore(held) });
   const session = await open(url);
@@ -55,19 +58,19 @@ test.each([
   const armed = held.arm();
   const response = send(session);
   const go = await armed;
-  await registry.close();
+  await registry.close({ timeoutMs: 0 });
   go();
   expect((await response).status).toBe(503);
   expect(built).toHaveLength(1);
 });
 
-test('a stateless call that was waiting on the store at shutdown builds nothing', async () => {
+test('a stateless call that waits on the store until shutdown is over builds nothing', async () => {
   const held = gate();
   const { url, registry, built } = await setUp({ store: gatedStore(held) });
   const armed = held.arm();
   const response = stateless(url, toolCall('echo', '', { callId: 'call_1' }));
   const go = await armed;
-  await registry.close();
+  await registry.close({ timeoutMs: 0 });
   go();
   expect([await refusalOf(response), built]).toEqual([[503, 'shutting_down'], []]);
 });
@@ -172,6 +175,49 @@ test('no connection is kept alive once its call has been answered', async () => 
   await Promise.all([closing, response]);
   expect(socket.timeout).toBe(500);
 });
+
+test('a call that came before the shutdown is served, though it had not begun', async () => {
+  const held = gate();
+  const slowly = async (token) => (await held.pass(), verifyToken(token));
+  const { url, registry, warnings } = await setUp({ verifyToken: slowly });
+  const armed = held.arm();
+  const response = stateless(url, toolCall('echo', 'early'), { headers: bearer('ann') });
+  const go = await armed;
+  const closing = registry.close();
+  await new Promise(setImmediate);
+  go();
+  expect(await textOf(response)).toBe('early');
+  await closing;
+  expect(warnings).toEqual([]);
+});
+
+test.each(['session', 'stateless'])(
+  'the next %s call on a connection that was promised to stay open is served',
+  async (era) => {
+    const { url, registry, next, warnings } = await setUp();
+    const { id } = await open(url);
+    const agent = new Agent({ keepAlive: true, maxSockets: 1 });
+    async function call(...tool) {
+      const inSession = { body: toolCall(...tool), headers: { 'Mcp-Session-Id': id } };
+      const { body, headers } = era === 'session' ? inSession : statelessRequest(inSession.body);
+      const accept = 'application/json, text/event-stream';
+      const all = { accept, 'content-type': 'application/json', ...headers };
+      const sent = request(url, { method: 'POST', agent, headers: all }).end(JSON.stringify(body));
+      return (await once(sent, 'response'))[0];
+    }
+    const first = call('hold', '', { progressToken: 1 });
+    const { notify, finish } = await next('held');
+    await notify({ method: 'notifications/progress', params: { progressToken: 1, progress: 1 } });
+    (await first).resume();
+    const closing = registry.close();
+    const second = call('echo', 'served');
+    finish('done');
+    expect((await second).headers.connection).toBe('close');
+    expect(await readText(await second)).toContain('served');
+    await closing;
+    expect(warnings).toEqual([]);
+  },
+);
 
 test('a stateless call whose scope check outlasts the shutdown does not run', async () => {
   const held = gate();

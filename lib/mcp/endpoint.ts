@@ -2,11 +2,11 @@ import { setTimeout as delay } from 'node:timers/promises';
 import type { Request, Response } from 'express';
 import { readJsonBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN } from '../http/origin.js';
-import { closeConnectionAfter } from '../http/respond.js';
 import { Refusal, SHUTTING_DOWN } from '../refusal.js';
 import { budgetOwnerOf } from '../registry/caller.js';
 import type { Dropped, OwnerName, Part, SessionName, Snapshot } from '../registry/core.js';
 import { bearerOf } from '../registry/credentials.js';
+import { Arrivals } from './arrivals.js';
 import { allowBrowser, answerPreflight } from './cors.js';
 import { RouterName, type RouterNews } from './instances.js';
 import type { McpSettings } from './options.js';
@@ -33,15 +33,15 @@ import { Builds } from './server.js';
 import { SessionEra } from './session/session-era.js';
 import { SessionTable } from './session/table.js';
 import { StatelessEra } from './stateless/stateless-era.js';
-import { identify, isStateless, reportRefusal, type Visit } from './visit.js';
+import { identify, isStateless, isTooLate, reportRefusal, type Visit } from './visit.js';
 
 const SWEEP_MS = 1000;
 const DRAIN_POLL_MS = 20;
-const LAST_KEEP_ALIVE_MS = 500;
 
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
 export class Endpoint implements Part {
   readonly verifiesTokens: boolean;
+  readonly #arrivals: Arrivals;
   readonly #name: RouterName;
   readonly #builds: Builds;
   readonly #reuse: Reuse | undefined;
@@ -55,6 +55,7 @@ export class Endpoint implements Part {
   constructor(private readonly settings: McpSettings) {
     const { core, name, server, reusable, checkBearer, idleTtlMs } = settings;
     this.verifiesTokens = checkBearer !== undefined;
+    this.#arrivals = new Arrivals(core);
     this.#name = new RouterName(core, name, (news) => {
       this.#hear(news).catch((error: unknown) => {
         core.warnings.fault('server_failed', "Another instance's news was dropped", error);
@@ -71,7 +72,7 @@ export class Endpoint implements Part {
   /** Nothing of the body is read until the caller is known. */
   async handle(req: Request, res: Response, mount: string): Promise<void> {
     const { settings } = this;
-    letGoOfConnection(settings, req, res);
+    const inTime = this.#arrivals.enter(req, res);
     if (settings.flood) await settings.flood.takeOver(req);
     const unfit = checkHead(settings, req, res);
     if (!unfit && req.method === 'OPTIONS') return answerPreflight(req, res);
@@ -81,7 +82,7 @@ export class Endpoint implements Part {
     const grant = unfit ?? (exempt ? undefined : await settings.checkBearer?.(token, req));
     const tag = this.#name.tag ?? this.#name.learn(mount, req);
     const who = identify(settings, req, grant instanceof Refusal ? undefined : grant);
-    const visit: Visit = { req, res, mount, tag, ...who };
+    const visit: Visit = { req, res, mount, tag, inTime, ...who };
     if (grant instanceof Refusal) return this.#refuse(visit, grant);
 
     const owner = budgetOwnerOf(this.#sessions.pairing.callerBehind(visit));
@@ -147,7 +148,7 @@ export class Endpoint implements Part {
   async drain(): Promise<void> {
     this.#stateless.listeners.end();
     await this.#table.letGoOfReaders();
-    while (!this.#closed && (this.#table.busy || this.#stateless.busy)) {
+    while (!this.#closed && (this.#table.busy || this.#stateless.busy || this.#arrivals.busy)) {
       // One that was waiting for its server may have begun since the last look.
       for (const each of [...this.#table.transports, ...this.#stateless.transports]) {
         each.endEventStreams();
@@ -184,7 +185,7 @@ export class Endpoint implements Part {
     const first = post?.messages[0];
     const stateless = first && isStateless(req, first);
     if (!first || !(stateless || isInitialize(first))) return this.#sessions.serve(visit, post);
-    if (this.settings.core.draining) return SHUTTING_DOWN;
+    if (isTooLate(this.settings, visit)) return SHUTTING_DOWN;
     return stateless
       ? this.#stateless.serve(visit, first)
       : this.#sessions.open(visit, first as RpcRequest);
@@ -240,14 +241,4 @@ function isInitialize(message: Message): message is RpcRequest {
 function withRemedy(unread: Refusal): Refusal {
   if (unread.code !== 'body_too_large') return unread;
   return new Refusal(unread.code, `${unread.detail} The server can raise maxBodyBytes.`);
-}
-
-/**
- * No connection may hold up a shutdown. One that was promised to its client before the shutdown
- * began stays for a moment, so that a request that is on its way gets an answer and not a reset.
- */
-function letGoOfConnection({ core }: McpSettings, req: Request, res: Response): void {
-  if (req.httpVersionMajor !== 1) return;
-  if (core.draining) closeConnectionAfter(res);
-  else res.on('finish', () => core.draining && req.socket.setTimeout(LAST_KEEP_ALIVE_MS));
 }

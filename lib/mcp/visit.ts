@@ -27,6 +27,8 @@ export interface Visit {
   readonly mount: string;
   /** Names the router in the store. */
   readonly tag: string;
+  /** It is served even if the registry is draining. See `arrivals.ts`. */
+  readonly inTime: boolean;
   /** Set while its calls run on after the request has been served. */
   running?: { whenFinished(callback: () => void): void };
   caller: Caller;
@@ -87,6 +89,11 @@ export async function chargeAllocation(
   if (tally.count <= limit) return undefined;
   const detail = `More than ${limit} sessions were started in a minute (allocationsPerMinute).`;
   return new Refusal('too_many_allocations', detail, { retryAfterMs: tally.resetAt - now });
+}
+
+/** Whether the shutdown is too far on for this request to begin any work. */
+export function isTooLate({ core }: McpSettings, { inTime }: Visit): boolean {
+  return inTime ? core.closed : core.draining;
 }
 
 export function reportRefusal({ core }: McpSettings, visit: Visit, code: DecisionCode): void {

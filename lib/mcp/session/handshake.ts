@@ -13,7 +13,7 @@ import {
 } from '../protocol.js';
 import { SERVER_FAILED, SESSION_NOT_FOUND } from '../refusals.js';
 import { Reply } from '../reply.js';
-import { chargeAllocation, type Visit } from '../visit.js';
+import { chargeAllocation, isTooLate, type Visit } from '../visit.js';
 import type { Answers } from './answers.js';
 import type { Session } from './session.js';
 import type { SessionTable } from './table.js';
@@ -40,7 +40,7 @@ export async function initialize(
   if (tooOften) return tooOften;
   const hello = helloOf(request.params);
   if (hello instanceof Refusal) return hello;
-  if (table.settings.core.draining) return SHUTTING_DOWN;
+  if (isTooLate(table.settings, visit)) return SHUTTING_DOWN;
 
   const { mount, caller, res } = visit;
   const record = table.records.draft(visit, {

@@ -6,7 +6,7 @@ import { Pairing } from '../pairing/pairing.js';
 import { isRequest, type Post, type RpcRequest, SESSION_VERSIONS } from '../protocol.js';
 import { NOT_ACCEPTABLE, SESSION_NOT_FOUND, unsupportedVersion } from '../refusals.js';
 import { acceptsStream } from '../reply.js';
-import { reportRefusal, sessionHeader, versionHeader, type Visit } from '../visit.js';
+import { isTooLate, reportRefusal, sessionHeader, versionHeader, type Visit } from '../visit.js';
 import { Answers } from './answers.js';
 import { isCallEventId } from './call-event-ids.js';
 import { initialize } from './handshake.js';
@@ -51,7 +51,10 @@ export class SessionEra {
     const session = await this.pairing.find(id, visit);
     if (session instanceof Refusal) return session;
     try {
-      if (this.settings.core.draining && !helpsRunningWork(this.settings, session, visit, post)) {
+      if (
+        isTooLate(this.settings, visit) &&
+        !helpsRunningWork(this.settings, session, visit, post)
+      ) {
         return SHUTTING_DOWN;
       }
       const agreed = session.record.fields.version;

@@ -28,7 +28,7 @@ import type { Ticket } from '../reuse/pool.js';
 import type { Reuse } from '../reuse/reuse.js';
 import type { Build, Builds } from '../server.js';
 import { Transport } from '../transport.js';
-import { versionHeader, type Visit } from '../visit.js';
+import { isTooLate, versionHeader, type Visit } from '../visit.js';
 import { Listener, Listeners } from './listeners.js';
 import { challengeOf, isV2, SdkHandlers, type StatelessServer } from './sdk.js';
 
@@ -108,7 +108,7 @@ export class StatelessEra {
     const charge = new Charge(this.settings, visit, request ?? {});
     if (headersAgree && !(await charge.pay()))
       return answerAtOnce(res, overBudget(request, charge));
-    if (this.settings.core.draining) {
+    if (isTooLate(this.settings, visit)) {
       charge.refund();
       return SHUTTING_DOWN;
     }
