@@ -99,6 +99,22 @@ describe.each(['claude', 'gemini'])('in %s, a later run with no result', (harnes
     expect(await lasting.agent.mayRun('git push')).toBe(true);
   });
 
+  test('shuts it though an earlier run passes meanwhile', async () => {
+    const { agent } = await setUp(TESTS, harness);
+    const [part, whole] = [await agent.shell('npm test -- one'), await agent.shell('npm test')];
+    await part.succeed();
+    expect(await agent.mayRun('git push')).toBe(false);
+    await whole.succeed();
+    expect(await agent.mayRun('git push')).toBe(true);
+  });
+
+  test('does not hide why the next attempt did not count', async () => {
+    const { agent } = await opened({ ...TESTS, openedBy: [{ command: 'npm test', exact: true }] });
+    await agent.shell('npm test -- one');
+    await agent.run('npm test -- one');
+    expect((await agent.shell('git push')).denial).toContain('ran only a part');
+  });
+
   test('gives way to a mark', async () => {
     const { agent, registry } = await opened();
     await agent.shell('npm test');
@@ -138,7 +154,10 @@ test.each([
 test.each([
   ['pytest', 'pytest tests/unit /home/dev/project/docs', true],
   ['pytest', 'cd src && pytest ../tests --junitxml /tmp/report.xml', true],
+  ['pytest', 'pytest --junitxml ../report.xml', true],
   ['pytest', 'pytest -q ../other', false],
+  ['pytest', 'pytest -q /other/tests', false],
+  ['pytest', 'pytest ./../other', false],
   ['pytest', 'uv run pytest /other/tests', false],
   ['python -m pytest', 'python -m pytest ..', false],
   ['go test', 'go test ../other/...', false],

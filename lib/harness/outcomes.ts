@@ -35,7 +35,7 @@ export async function applyOutcome(
       const opens = begun ?? effectOn(gate, call)?.opens;
       if (!opens) continue;
       const closable = gate.closedBy.length > 0;
-      const ended = finish(state, begun ?? { ...opens, key }, outcome, core.now());
+      const ended = finish(gate, state, begun ?? { ...opens, key }, outcome, core.now());
       if (closable && missOf(opens, outcome) === 'failed') {
         const shut = close(ended, marks(gate.name, field), () => `a failed run of "${opens.by}"`);
         changes.set(field, { ...shut, miss: 'failed' });

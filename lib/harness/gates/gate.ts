@@ -131,14 +131,17 @@ export function close(state: GateState, marks: Mark[], cause: () => string): Gat
   };
 }
 
-export function begin({ closedBy }: CompiledGate, state: GateState, run: Run): GateState {
+export function begin(gate: CompiledGate, state: GateState, run: Run): GateState {
   const { opened, runs = [] } = state;
   const begun = { ...state, runs: [...runs, run].slice(-MAX_RUNS) };
-  const mayShut = closedBy.length > 0 && missOf(run, 'failed') === 'failed';
   // A mark is the app's own word, which only a failure that is known overrules.
-  if (!opened || opened.id || !mayShut) return begun;
+  if (!opened || opened.id || !mayShut(gate, run)) return begun;
   const awaits = [...(opened.awaits ?? []), run.key].slice(-MAX_RUNS);
-  return { ...begun, opened: { ...opened, awaits } };
+  return { ...begun, opened: { ...opened, awaits }, miss: undefined };
+}
+
+function mayShut({ closedBy }: CompiledGate, run: Run): boolean {
+  return closedBy.length > 0 && missOf(run, 'failed') === 'failed';
 }
 
 /** Forgets the runs that a later, different call could be mistaken for. */
@@ -147,14 +150,23 @@ export function abandon(state: GateState, key: string): GateState {
 }
 
 /** Ends `run`, which is the oldest listed with its key, or one whose start was never seen. */
-export function finish(state: GateState, run: Run, outcome: Outcome, now: number): GateState {
+export function finish(
+  gate: CompiledGate,
+  state: GateState,
+  run: Run,
+  outcome: Outcome,
+  now: number,
+): GateState {
   const miss = missOf(run, outcome);
   const isTwin = (other: Run) => other.key === run.key;
   const others = state.runs?.filter((other) => other !== run);
   if (!miss) {
     // A call that the user refused never ends. Left here, it would take the end of each later twin.
     const runs = others?.filter((other) => !isTwin(other));
-    return { runs, spentMark: state.spentMark, opened: { at: now, by: run.by } };
+    const later = state.runs?.slice(state.runs.indexOf(run) + 1);
+    const awaited = later?.filter((other) => !isTwin(other) && mayShut(gate, other));
+    const awaits = awaited?.length ? awaited.map(({ key }) => key) : undefined;
+    return { runs, spentMark: state.spentMark, opened: { at: now, by: run.by, awaits } };
   }
   // Calls with no id may end out of order, so a failure could be that of any twin.
   const runs = others?.map((other) => (miss === 'failed' && isTwin(other) ? spoil(other) : other));

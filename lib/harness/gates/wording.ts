@@ -74,8 +74,8 @@ export function gateDenial(effect: Effect, blocker: Hit, state: GateState, call:
       sentences.push('Stop, and tell the user what fails.');
       hint = undefined;
     } else if (opens) sentences.push('The step that opens the gate has to be a call of its own.');
-    else if (isAwaiting) sentences.push('Wait for that run to end, or run it again.');
     else if (miss) sentences.push(MISSES[miss]);
+    else if (isAwaiting) sentences.push('Wait for that run to end, or run it again.');
   }
   const reason = sentences.join(' ');
   return { action: 'deny', code: 'gate_shut', reason, gate: name, hint, matched, shutBy };

@@ -2,7 +2,6 @@ import { resolvePath } from '../paths.js';
 import type { Project } from '../project.js';
 import { isUnknown } from './places.js';
 import type { ShellCommand } from './shell-command.js';
-import { isOption } from './words.js';
 
 /** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
 const MAX_WRAPPER_WORDS = 16;
@@ -18,6 +17,10 @@ const WORKSPACE_OPTIONS = new Map([
 ]);
 /** These run the tests at the paths that they are given. Another command may only read its operands. */
 const TEST_RUNNER = /^(?:(?:\S+ -m )?pytest|jest|vitest|mocha|rspec|go test) /;
+const MAY_LEAD_OUT = /^(?:\/|(?:\.\/)?\.\.(?:\/|$))/;
+/** A runner's options that name a report, a cache or its settings. */
+const TAKES_OWN_FILE =
+  /^-[co]$|^-[\w-]*(?:xml|report|out|cov|profile|log|temp|cache|config)[\w-]*$/i;
 
 /** Many gates may have one prerequisite. */
 const inProject = new WeakMap<ShellCommand, boolean>();
@@ -53,12 +56,12 @@ function foldersOf({ program, folder }: ShellCommand, words: string[]): (string 
     : folders;
 }
 
-/** The paths that may lead out of the folder. An absolute one after an option is most often a report. */
+/** The operands that may lead out of the folder. */
 function testsAmong(words: string[]): string[] {
-  return words.filter((word, index) => {
-    if (index === 0) return false;
-    return /^\.\.(?:\/|$)/.test(word) || (word.startsWith('/') && !isOption(words[index - 1]!));
-  });
+  return words.filter(
+    (word, index) =>
+      index > 0 && MAY_LEAD_OUT.test(word) && !TAKES_OWN_FILE.test(words[index - 1]!),
+  );
 }
 
 function valuesIn(words: string[], option: RegExp): string[] {
