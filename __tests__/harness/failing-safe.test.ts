@@ -97,6 +97,25 @@ test('denies before its harness gives up, while verifyToken keeps it waiting', a
   expect((await as('claude', { headers }).write()).denial).toContain("within the hook's time-out");
 });
 
+test('closing the registry waits for a hook that is being judged', async () => {
+  let onRule;
+  const judging = new Promise((resolve) => (onRule = resolve));
+  const { store } = remoteStore();
+  const events = [];
+  const { as, registry } = await guardedApp(
+    { rules: [() => new Promise(onRule)] },
+    { store: { ...store, close: async () => void events.push('store closed') } },
+  );
+  registry.on('decision', ({ code }) => events.push(code));
+  const writing = as('claude').mayWrite();
+  const pass = await judging;
+  const closing = registry.close();
+  await new Promise(setImmediate);
+  pass();
+  await Promise.all([closing, writing]);
+  expect(events).toEqual(['allowed', 'store closed']);
+});
+
 test('accepts a body that the app has parsed, and warns once', async () => {
   const { registry, warnings } = testRegistry();
   const app = express().use(express.json(), harnessGuard({ registry, gates: [PLAN] }));

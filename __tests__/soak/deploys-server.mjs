@@ -33,6 +33,6 @@ app.get('/news', news.serve);
 process.once('SIGTERM', async () => {
   server.close();
   await registry.close();
-  await client.quit();
+  client.disconnect();
 });
 process.send(server.address().port);

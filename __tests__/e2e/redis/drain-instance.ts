@@ -29,7 +29,7 @@ void connect(library, { port }).then(({ client }) => {
   async function shutDown() {
     server.close();
     await registry.close({ timeoutMs });
-    await (library === 'ioredis' ? client.quit() : client.close());
+    client[library === 'ioredis' ? 'disconnect' : 'destroy']();
   }
   process.once('SIGTERM', () => void shutDown());
 });

@@ -1,4 +1,4 @@
-import { describe, expect, test } from '@jest/globals';
+import { describe, expect, jest, test } from '@jest/globals';
 import { describeRedis, until, useRedis } from '../../support/redis.js';
 
 const terms = { kind: 'bytes', maxBytes: 1e9, ttlMs: 600_000 };
@@ -69,7 +69,7 @@ describeRedis('a store full of finished answers', () => {
         await fill();
         return (await stateOf('stream:news')) === 'open';
       }
-      return { store, stopWatching, survivesFilling };
+      return { store, log, stopWatching, survivesFilling };
     }
 
     test('spares the feed', async () => {
@@ -80,6 +80,14 @@ describeRedis('a store full of finished answers', () => {
       const { store, survivesFilling } = await watchedFeed();
       await store.close();
       expect(await survivesFilling()).toBe(false);
+    });
+
+    test('does not count it again at closing, if it has been deleted', async () => {
+      const { store, log } = await watchedFeed();
+      await log.delete();
+      await until(async () => (await store.logs.usage(0), !(await totalsKey())));
+      await store.close();
+      expect(await totalsKey()).toBeUndefined();
     });
 
     test('stops sparing it once nobody reads it', async () => {
@@ -137,6 +145,19 @@ describeRedis('a store full of finished answers', () => {
     await call.end();
     expect((await other.at('alice', 'k', Date.now).read(0)).state).toBe('broken');
     expect(call.broken).toBe(true);
+  });
+
+  test('warns of events that are sent after the store and its client have closed', async () => {
+    const client = await redis.client('ioredis');
+    const store = await redis.store({ client });
+    const writer = store.logs.at('alice', '', Date.now).open({ ...terms, kind: 'feed' });
+    await store.close();
+    client.disconnect();
+    const emitWarning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
+    writer.append('late');
+    await expect(writer.flush()).rejects.toThrow('unavailable');
+    expect(emitWarning.mock.calls[0][0]).toContain('lost, since the registry has closed');
+    emitWarning.mockRestore();
   });
 
   test("keeps a feed's last event when no more can wait to be written", async () => {

@@ -1,7 +1,7 @@
+import { Pending } from '../../pending.js';
 import type { Argument } from './client.js';
 import { newVersion, ownerIn } from './encoding.js';
 import { PIECE_BYTES } from './lua/bulk.js';
-import { Pending } from './pending.js';
 import { Turnstile } from './turnstile.js';
 
 /** A link of 100 Mbit/s carries this in 40 ms, which is all that a small operation waits behind. */

@@ -2,6 +2,7 @@ import { type LogPage, type LogTerms, type LogWriter, PAGE_BYTES } from '../cont
 import { Events, MAX_BURST_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG } from '../memory/logs.js';
 import { reaches } from '../owner.js';
+import { warn } from '../warning.js';
 import { newVersion } from './encoding.js';
 import type { Link } from './link.js';
 import type { LogName, LogSender, Piece } from './log-sender.js';
@@ -41,6 +42,7 @@ export class Feeds {
   readonly #retrying = new Set<Queue>();
   #pieces = 0;
   #weight = 0;
+  #hasWarnedOfLoss = false;
 
   constructor(
     private readonly link: Link,
@@ -164,9 +166,17 @@ export class Feeds {
       for (const { reject } of queue.flushes.splice(0)) reject(error);
       const hopeless = this.link.closed || performance.now() - queue.answeredAt > MAX_OUTAGE_MS;
       if (!hopeless) this.#retryLater(queue);
-      else if (this.#isCurrent(queue)) this.discard(queue.name.id);
+      else if (this.#isCurrent(queue)) this.#giveUp(queue);
     }
     queue.sending = false;
+  }
+
+  #giveUp({ name, events }: Queue): void {
+    this.discard(name.id);
+    if (events.last === 0 || this.#hasWarnedOfLoss) return;
+    this.#hasWarnedOfLoss = true;
+    const cause = this.link.closed ? 'the registry has closed' : 'Redis has been away for too long';
+    warn('store_unavailable', `Events that were sent to a stream are lost, since ${cause}.`);
   }
 
   async #sendPiece(queue: Queue): Promise<void> {

@@ -1,10 +1,10 @@
+import { Pending } from '../../pending.js';
 import type { StoreUnavailableError } from '../contract.js';
 import { Bulk, type Operation, TooLarge } from './bulk.js';
 import type { Argument, Driver } from './client.js';
 import { asArgument, newVersion } from './encoding.js';
 import { PIECE_BYTES, SMALL_BYTES, TOO_LARGE } from './lua/bulk.js';
 import { BATCH, type Script } from './lua/script.js';
-import { Pending } from './pending.js';
 import { Servers } from './servers.js';
 import { hashOf, type Shard, shardAt, shardsFor } from './shards.js';
 

@@ -1,3 +1,5 @@
+import { inSlices } from '../../in-slices.js';
+import { Pending } from '../../pending.js';
 import type { LogPage, LogTerms } from '../contract.js';
 import { BYTES_PER_EVENT, UNCOUNTED_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG, type MemoryLogs } from '../memory/logs.js';
@@ -7,7 +9,6 @@ import type { Entry, Ledger } from './ledger.js';
 import type { Link } from './link.js';
 import { BURST_MS, FOLLOWED_MS, MAX_OUTAGE_MS } from './lua/logs.js';
 import { isShortText, newsOf } from './news.js';
-import { Pending } from './pending.js';
 
 /** An open log is weighed again after this long, however little it has changed. */
 const REWEIGH_MS = 60_000;
@@ -44,16 +45,16 @@ interface Weighing {
   added: number;
 }
 
-/** A log that is to be looked at again, as the ledger was last told of it. */
+/** A log that is to be looked at again. */
 interface Review {
-  entry: Entry;
+  name: LogName;
   ms: number;
   timer: NodeJS.Timeout;
 }
 
 type Reviewed =
   | 0
-  | [stamp: number, epoch: Buffer, size: number, ttlMs: number, isBursting: number, pinned: number];
+  | [stamp: number, epoch: Buffer, size: number, ttlMs: number, isBursting: number, inUse: number];
 
 /** Writes pieces of logs to Redis, and keeps the ledger informed. */
 export class LogSender {
@@ -62,6 +63,7 @@ export class LogSender {
   readonly pieces = new Pending<string>();
   readonly #weighed = new WeakMap<LogName, Weighing>();
   readonly #reviews = new Map<string, Review>();
+  #closed = false;
 
   constructor(
     private readonly link: Link,
@@ -89,13 +91,13 @@ export class LogSender {
 
     const [stamp, version = '', state, last, size, followed] = reply.toString().split(' ');
     const bytes = BYTES_PER_LOG + Number(size);
-    const pinned = kind === 'feed' && state === 'open' && followed === '1';
+    const pinned = kind === 'feed' && state === 'open' && followed === '1' && !this.#closed;
     const entry = { owner, id, stamp: Number(stamp), version, bytes, ttlMs, pinned };
     // An open log with one writer expires far ahead, so it is reported only now and then. Any
     // other's expiry moves with each write.
     if (kind !== 'feed' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes', chunks);
     else this.ledger.note(entry);
-    this.#planReview(entry, Number(size) > maxBytes);
+    this.#planReview(name, Number(size) > maxBytes, pinned);
     return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };
   }
 
@@ -109,12 +111,9 @@ export class LogSender {
   }
 
   /** Unpins the feeds that were pinned from here, since nobody else would. */
-  close(): void {
-    for (const { entry, timer } of this.#reviews.values()) {
-      clearTimeout(timer);
-      if (entry.pinned) this.ledger.note({ ...entry, pinned: false });
-    }
-    this.#reviews.clear();
+  async close(): Promise<void> {
+    this.#closed = true;
+    await inSlices([...this.#reviews.values()], ({ name }) => this.#review(name));
   }
 
   /** Reports a log that has grown. An answer is pinned, as far as `pinLimitsOf` allows. */
@@ -131,32 +130,31 @@ export class LogSender {
   }
 
   /** With no further write, a burst still has to be trimmed, and a feed may lose its followers. */
-  #planReview(entry: Entry, isBursting: boolean): void {
-    if (isBursting || entry.pinned) this.#reviewIn(isBursting ? BURST_MS : FOLLOWED_MS, entry);
-  }
-
-  #reviewIn(ms: number, entry: Entry): void {
-    const planned = this.#reviews.get(entry.id);
-    if (planned) planned.entry = entry;
-    if (this.link.closed || (planned && planned.ms <= ms)) return;
+  #planReview(name: LogName, isBursting: boolean, pinned: boolean): void {
+    if (this.#closed || !(isBursting || pinned)) return;
+    const ms = isBursting ? BURST_MS : FOLLOWED_MS;
+    const planned = this.#reviews.get(name.id);
+    if (planned && planned.ms <= ms) return;
     clearTimeout(planned?.timer);
-    const timer = setTimeout(() => void this.#review(entry), ms).unref();
-    this.#reviews.set(entry.id, { entry, ms, timer });
+    const timer = setTimeout(() => void this.#review(name), ms).unref();
+    this.#reviews.set(name.id, { name, ms, timer });
   }
 
-  async #review(earlier: Entry): Promise<void> {
+  async #review(name: LogName): Promise<void> {
     const { link } = this;
-    const { owner, id } = earlier;
+    const { owner, id } = name;
+    clearTimeout(this.#reviews.get(id)?.timer);
     this.#reviews.delete(id);
     const reply = await link
       .run<Reviewed>(link.shardOf(owner), 'reviewLog', logKeys(id))
       .catch(() => {});
-    if (reply === undefined) return this.#reviewIn(BURST_MS, earlier);
+    // While Redis gives no answer, it is asked again as soon as for a burst.
+    if (reply === undefined) return this.#planReview(name, true, false);
     if (!Array.isArray(reply)) return;
-    const [stamp = 0, , size = 0, ttlMs = 0, isBursting, pinned] = reply.map(Number);
+    const [stamp = 0, , size = 0, ttlMs = 0, isBursting, inUse] = reply.map(Number);
     const [version, bytes] = [String(reply[1]), BYTES_PER_LOG + size];
-    const entry = { owner, id, stamp, version, bytes, ttlMs, pinned: pinned === 1 };
-    this.ledger.note(entry);
-    this.#planReview(entry, isBursting === 1);
+    const pinned = inUse === 1 && !this.#closed;
+    this.ledger.note({ owner, id, stamp, version, bytes, ttlMs, pinned });
+    this.#planReview(name, isBursting === 1, pinned);
   }
 }

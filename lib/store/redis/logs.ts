@@ -113,9 +113,9 @@ export class RedisLogs implements Logs {
   async close(): Promise<void> {
     const own = Array.from(this.#own.values(), (log) => log.flush());
     await Promise.allSettled([...own, this.#feeds.flush()]);
-    this.#sender.close();
     clearInterval(this.#ticker);
     clearInterval(this.#poll);
+    await this.#sender.close();
   }
 
   async #remove({ id }: LogName): Promise<void> {

@@ -67,6 +67,8 @@ export function redisStore(options: RedisStoreOptions): Store {
     watchOutages: (listener) => void link.servers.outageListeners.push(listener),
     async close() {
       await logs.close();
+      // The app may destroy its client next, with whatever is still on the way.
+      await link.settled();
       await items.settle().catch(() => {});
       bus.close();
       link.servers.close();

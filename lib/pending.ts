@@ -1,4 +1,4 @@
-/** Keeps track of work that has begun, so that a deletion can wait for what might undo it. */
+/** Keeps track of work that has begun, so that a deletion or a shutdown can wait for it. */
 export class Pending<Key> {
   readonly #byKey = new Map<Key, Set<Promise<void>>>();
 
