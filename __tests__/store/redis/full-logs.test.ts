@@ -152,7 +152,7 @@ describeRedis('a store full of finished answers', () => {
     const store = await redis.store({ client });
     const writer = store.logs.at('alice', '', Date.now).open({ ...terms, kind: 'feed' });
     await store.close();
-    client.disconnect();
+    await client.disconnect();
     const emitWarning = jest.spyOn(process, 'emitWarning').mockImplementation(() => {});
     writer.append('late');
     await expect(writer.flush()).rejects.toThrow('unavailable');
