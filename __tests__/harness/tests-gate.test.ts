@@ -166,6 +166,11 @@ test.each([
   expect(await opens(line, { ...TESTS, openedBy: [{ command }] })).toBe(inside);
 });
 
+test('a run that names more workspaces than are looked at opens nothing', async () => {
+  expect(await opens(`npm test ${'-w a '.repeat(256)}`)).toBe(true);
+  expect(await opens(`npm test ${'-w a '.repeat(257)}`)).toBe(false);
+});
+
 test('a run opens nothing after an earlier cd, or in the folder that its input names', async () => {
   const { agent, as } = await setUp();
   await agent.send({ hook_event_name: 'SessionStart' });

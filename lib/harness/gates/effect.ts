@@ -17,6 +17,8 @@ export interface Effect {
   opens: Omit<Run, 'key'> | undefined;
 }
 
+/** Of a call's prerequisites, the last are the ones that its success can prove. */
+const MAX_RUNS_JUDGED = 16;
 /** From the run that is most likely to count. */
 const PREFERENCE: Run['needs'][] = [
   'no-failure',
@@ -53,7 +55,8 @@ export function effectOn(gate: CompiledGate, call: Call): Effect | undefined {
     closers = closers.filter(({ step }) => !isPrerequisite(step));
     blockers = blockers.filter(({ step }) => !isPrerequisite(step));
   }
-  const opens = opening.length > 0 ? bestRunOf(call, opening, closers.at(-1)) : undefined;
+  const runs = opening.length > MAX_RUNS_JUDGED ? opening.slice(-MAX_RUNS_JUDGED) : opening;
+  const opens = runs.length > 0 ? bestRunOf(call, runs, closers.at(-1)) : undefined;
   const blocker = blockers.find(({ fit }) => fit === 'yes') ?? blockers[0];
   return { gate, blocker, closer, closesFirst: comesFirst(closers[0], blockers.at(-1)), opens };
 }

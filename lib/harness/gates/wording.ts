@@ -57,11 +57,8 @@ export function gateDenial(effect: Effect, blocker: Hit, state: GateState, call:
 
   let { hint } = gate;
   const isAwaiting = Boolean(state.opened?.awaits?.length);
-  let shutBy = isAwaiting
-    ? 'a run that has reported no result'
-    : state.opened
-      ? 'its time limit'
-      : state.shutBy;
+  let shutBy = state.opened ? 'its time limit' : state.shutBy;
+  if (isAwaiting) shutBy = 'a run that has reported no result';
   if (closesFirst && closer) {
     shutBy = describe(closer, call);
     sentences.push(`This line may close the gate first, by ${shutBy}.`);

@@ -8,7 +8,7 @@ import type { Change } from './writes.js';
 const MAX_FOLDER_LENGTH = 1024;
 const MAX_VALUE_LENGTH = 256;
 /** Stands for a folder that the line works out as it runs. */
-const UNKNOWN_FOLDER = '$?';
+export const UNKNOWN_FOLDER = '$?';
 
 const CHANGES_FOLDER = new Set('cd pushd popd set-location push-location pop-location'.split(' '));
 const EXPANSION = /^~(?=\/|$)|\$(?:env:)?(\w+)|\$\{(\w+)(?::?-[^{}]*)?\}|\$\(([^()]*)\)|`([^`]*)`/g;
@@ -54,7 +54,7 @@ export class Places {
     if (program === 'find') this.#searched = startsOfFind(words.slice(1));
     if (!CHANGES_FOLDER.has(program)) return;
     const word = words.find((each, index) => index > 0 && !isOption(each)) ?? '~';
-    let next = word === '-' ? this.#previous : this.#locate(this.#expand(word));
+    let next = word === '-' ? this.#previous : this.#folderAt(word);
     this.#previous = this.folder ?? '.';
     if (program.startsWith('push')) this.pushed = { folder: this.#previous, earlier: this.pushed };
     if (program.startsWith('pop')) {
@@ -65,7 +65,7 @@ export class Places {
   }
 
   enter(word: string): void {
-    this.#moveTo(this.#locate(this.#expand(word)));
+    this.#moveTo(this.#folderAt(word));
   }
 
   /** A loop gives its variable several words in turn. With none, the value is unknown. */
@@ -113,6 +113,13 @@ export class Places {
       throw new PastLimit(PATHS_TOO_LONG);
     }
     if (!NO_FILE.test(expanded)) placed.push({ how: unnamed ? 'within' : how, path: full, output });
+  }
+
+  /** A line may begin in a folder that is too long to follow, and leave it thousands of times. */
+  #folderAt(word: string): string {
+    const path = this.#expand(word);
+    const isTooDeep = (this.folder?.length ?? 0) > MAX_FOLDER_LENGTH && !path.startsWith('/');
+    return isTooDeep ? UNKNOWN_FOLDER : this.#locate(path);
   }
 
   #moveTo(folder: string): void {

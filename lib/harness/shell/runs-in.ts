@@ -1,10 +1,12 @@
 import { resolvePath } from '../paths.js';
 import type { Project } from '../project.js';
-import { isUnknown } from './places.js';
+import { isUnknown, UNKNOWN_FOLDER } from './places.js';
 import type { ShellCommand } from './shell-command.js';
 
 /** A wrapper's options come first. It may run thousands of commands, and is searched for each. */
 const MAX_WRAPPER_WORDS = 16;
+/** Each costs as much as its folder is long. A command that names more is not taken to stay. */
+const MAX_PLACES = 256;
 const FOLDER_OPTION = /^(?:-C|--(?:prefix|cwd|chdir|dir|directory|manifest-path))(?:=(.*))?$/s;
 const NPM_WORKSPACE = /^(?:-w|--workspace)(?:=(.*))?$/s;
 const PNPM_FILTER = /^(?:-F|--filter)(?:=(.*))?$/s;
@@ -20,7 +22,7 @@ const TEST_RUNNER = /^(?:(?:\S+ -m )?pytest|jest|vitest|mocha|rspec|go test) /;
 const MAY_LEAD_OUT = /^(?:\/|(?:\.\/)?\.\.(?:\/|$))/;
 /** A runner's options that name a report, a cache or its settings. */
 const TAKES_OWN_FILE =
-  /^-[co]$|^-[\w-]*(?:xml|report|out|cov|profile|log|temp|cache|config)[\w-]*$/i;
+  /^-[co]$|^-(?![^=]*=).*(?:xml|report|out|cov|profile|log|temp|cache|config)/i;
 
 /** Many gates may have one prerequisite. */
 const inProject = new WeakMap<ShellCommand, boolean>();
@@ -49,11 +51,11 @@ function foldersOf({ program, folder }: ShellCommand, words: string[]): (string 
   // What follows a `--` is for the package's script.
   const own = words.includes('--') ? words.slice(0, words.indexOf('--')) : words;
   const workspaces = option ? valuesIn(own, option) : [];
-  const folders = workspaces.length > 0 ? workspaces.map((each) => folderFrom(root, each)) : [root];
   const runsTests = TEST_RUNNER.test([program, ...words.slice(1, 4)].join(' '));
-  return runsTests
-    ? folders.concat(testsAmong(words).map((each) => folderFrom(root, each)))
-    : folders;
+  const places = runsTests ? testsAmong(words) : workspaces;
+  if (places.length > MAX_PLACES) return [UNKNOWN_FOLDER];
+  const folders = places.map((each) => folderFrom(root, each));
+  return workspaces.length > 0 ? folders : [root, ...folders];
 }
 
 /** The operands that may lead out of the folder. */
