@@ -137,11 +137,11 @@ function fillTheHeap() {
   ];
 }
 
-/** The same shares take these outside the heap, which V8 does not give back for them. */
+/** The same shares are filled several times over with bytes, whose dead copies are slow to go. */
 function fillTheBuffers() {
   const streamed = { chunks: 10, chunkBytes: 100_000 };
   return [
-    inLanes(4, 520, (n) => served(...keyed(user(n % 50), { lastBytes: 60_000 }))),
+    inLanes(4, 1500, (n) => served(...keyed(user(n % 50), { lastBytes: 60_000 }))),
     inLanes(2, 160, (n) => served(...turn(user(n % 50), { lastBytes: 60_000 }))),
     inLanes(4, 100, (n) => served(...(n % 2 ? keyed : turn)(user(n % 50), streamed))),
   ];

@@ -239,6 +239,14 @@ test('the bytes that it counts are about those that it takes, whatever the text'
   expect(Object.entries(weights).filter(wrong)).toEqual([]);
 }, 240_000);
 
+test('what a reader was given stays whole when its log is deleted', async () => {
+  const log = memoryStore().logs.at(ALICE, 'k', () => 0);
+  log.open({ kind: 'bytes', maxBytes: 1e6, ttlMs: 100 }).append('an answer');
+  const { chunks } = await log.read(0);
+  await log.delete();
+  expect(chunks.join('')).toBe('an answer');
+});
+
 test('a bad size is refused by name', () => {
   expect(() => memoryStore({ maxCounters: 0 })).toThrow(/memoryStore: option "maxCounters"/);
 });

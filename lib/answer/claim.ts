@@ -118,7 +118,7 @@ export class Claim {
     // A record's session is fixed when it is created, so only a log can belong to another.
     const sameSession = this.lease.logSession === this.lease.work.session;
     if (!this.#log && size <= PAGE_BYTES && sameSession) {
-      const body = copyOf(chunk, size);
+      const body = Buffer.from(chunk);
       return this.#finish({ state: 'done', token, request, head, upload, body });
     }
     const log = (this.#log ??= this.lease.openLog());
@@ -266,12 +266,4 @@ export class Claim {
       if (message === 'reading' && this.#active) this.#restartExpiry();
     });
   }
-}
-
-/** Never from Node's pool, where a few stored bytes would keep a whole slab alive. */
-function copyOf(chunk: string | Uint8Array, size: number): Buffer {
-  const copy = Buffer.allocUnsafeSlow(size);
-  if (typeof chunk === 'string') copy.write(chunk);
-  else copy.set(chunk);
-  return copy;
 }

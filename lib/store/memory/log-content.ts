@@ -25,6 +25,8 @@ export class Bytes implements LogContent {
   last = 0;
   size = 0;
   readonly #blocks: Buffer[] = [];
+  /** A reader may still be sending a view of a block. */
+  #lent = false;
 
   append(chunk: string | Uint8Array): void {
     let rest = typeof chunk === 'string' ? Buffer.from(chunk) : chunk;
@@ -39,12 +41,22 @@ export class Bytes implements LogContent {
 
   /** Bytes are never rewritten, so a view of them stays true. */
   read(from: number) {
+    this.#lent = true;
     const start = from - (from % PAGE_BYTES);
     const next = Math.min(this.last, start + PAGE_BYTES);
     return {
       chunks: [this.#blocks[start / PAGE_BYTES]!.subarray(from - start, next - start)],
       next,
     };
+  }
+
+  /**
+   * Old blocks wait for a full collection, with up to 64 MB of others. So unless they were read,
+   * their memory is transferred to new buffers, which the next minor collection frees.
+   */
+  discard(): void {
+    const transfer = this.#blocks.splice(0).map(({ buffer }) => buffer as ArrayBuffer);
+    if (!this.#lent && transfer.length > 0) structuredClone(undefined, { transfer });
   }
 
   /** The block at the end, grown if need be. None is from Node's pool, which it would keep alive. */

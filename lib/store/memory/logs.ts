@@ -212,7 +212,7 @@ export class MemoryLogs implements Logs {
     // A log that has lost its last event must not read as ended.
     if (log.content.first > 0 && log.content.size === 0) return this.#drop(log);
     log.state = state;
-    if (state === 'broken') log.content = new Bytes();
+    if (state === 'broken') empty(log);
     this.#account(log);
     this.#wake(log.id);
   }
@@ -261,7 +261,7 @@ export class MemoryLogs implements Logs {
     // The budget then calls `#evict`, which comes back here with no entry.
     if (log.entry) return this.#budget.remove(log.entry);
     // Its writer may be held for long after this, and must not keep the content alive.
-    log.content = new Bytes();
+    empty(log);
     this.#trimmed.delete(log);
     if (this.#logs.get(log.id) === log) this.#logs.delete(log.id);
     this.#wake(log.id);
@@ -286,4 +286,9 @@ export class MemoryLogs implements Logs {
   #wake(id: string): void {
     for (const wake of this.#watchers.get(id) ?? []) wake();
   }
+}
+
+function empty(log: StoredLog): void {
+  if (log.content instanceof Bytes) log.content.discard();
+  log.content = new Bytes();
 }

@@ -11,13 +11,14 @@ import type {
 import { keyWithin, reaches } from '../owner.js';
 import { scaleOf } from '../sizes.js';
 import { Entry } from './holding.js';
+import { pack, type Packed, unpack } from './packed.js';
 import { Share } from './share.js';
 import { bytesOfText } from './text.js';
 
 /** What a record and each of its fields cost on the heap, apart from their text. */
 const BYTES_PER_RECORD = 720;
 const BYTES_PER_FIELD = 32;
-const BYTES_PER_BUFFER = 200;
+const BYTES_PER_BUFFER = 64;
 /** A record's cost allows this much for the names of its owner, session and tenant. */
 const USUAL_ID_BYTES = 160;
 /** A field name up to this length is a literal that all records share, or fits a field's cost. */
@@ -27,7 +28,7 @@ class StoredRecord extends Entry {
   constructor(
     key: string,
     expiresAt: number,
-    readonly fields: Fields,
+    private readonly packed: Packed,
     readonly bytes: number,
     readonly weight: number,
     readonly pinned: boolean,
@@ -35,6 +36,10 @@ class StoredRecord extends Entry {
     readonly tenant: string | undefined,
   ) {
     super(key, expiresAt);
+  }
+
+  get fields(): Fields {
+    return unpack(this.packed);
   }
 
   get lastResort(): boolean {
@@ -64,9 +69,10 @@ export class MemoryRecords implements Records {
 
   async write(owner: string, key: string, change: Change, now: number): Promise<Written> {
     const current = this.#find(owner, key, now);
-    if (!holds(change.when, current?.fields)) return { outcome: 'unmet', fields: current?.fields };
+    const before = current?.fields;
+    if (!holds(change.when, before)) return { outcome: 'unmet', fields: before };
 
-    const fields = apply(change, current?.fields);
+    const fields = apply(change, before);
     const sessionKey = current ? current.sessionKey : sessionKeyOf(owner, change.session);
     const { tenant } = current ?? change;
     const idBytes = bytesOfText(owner) + bytesOfText(sessionKey) + bytesOfText(tenant);
@@ -78,7 +84,7 @@ export class MemoryRecords implements Records {
     const record = new StoredRecord(
       key,
       now + ttlMs,
-      fields,
+      pack(fields),
       bytes,
       weight,
       pinned,
