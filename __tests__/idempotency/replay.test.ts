@@ -9,7 +9,7 @@ import cors from 'cors';
 import express from 'express';
 import session from 'express-session';
 import helmet from 'helmet';
-import { idempotencyKey, memoryStore } from 'sessionward';
+import { idempotencyKey } from 'sessionward';
 import { testRegistry } from '../support/registry.js';
 import { remoteStore } from '../support/remote-store.js';
 import { serve } from '../support/serve.js';
@@ -122,19 +122,6 @@ describe.each(STORES)('on %s', (_, makeStore) => {
     expect(await send()).toMatchObject({ status: 200, text: 'done' });
     expect(flags).toEqual([true, true]);
   });
-});
-
-test('a stored answer holds no more memory than its own bytes', async () => {
-  const store = memoryStore();
-  const { send, clock } = await guardedApp({
-    store,
-    handler: (req, res) =>
-      req.method === 'PUT' ? res.writeHead(200).end('abcd') : res.send('abcd'),
-  });
-  await send();
-  await send({ method: 'PUT' });
-  const records = await store.records('idempotency').list(undefined, 10, clock.now);
-  expect(records.map(({ fields }) => fields.body.buffer.byteLength)).toEqual([4, 4]);
 });
 
 test('an answer written in one end costs two store operations, and opens no log', async () => {

@@ -19,6 +19,14 @@ function share(limits, store = memoryStore(), name = 'test') {
 }
 
 describe('records', () => {
+  test('a record does not hold on to the buffer that its bytes are a part of', async () => {
+    const { records, write } = share({ maxEntries: 9 });
+    const slab = Buffer.from('an answer among other bytes');
+    await write(ALICE, 'k', { set: { body: slab.subarray(0, 9) } });
+    slab.fill(0);
+    expect(String((await records.read(ALICE, 'k', 0)).body)).toBe('an answer');
+  });
+
   test('a record lives until the instant that its time is up', async () => {
     const { records, write } = share({ maxEntries: 9 });
     await write(ALICE, 'k');
