@@ -99,5 +99,8 @@ export const defaultRunningWork = new RunningWork(
 
 /** What a request's head adds to the heap, beside what every request takes. */
 export function headerBytesOf(req: Request | undefined): number {
-  return req ? req.rawHeaders.reduce((sum, text) => sum + text.length, req.originalUrl.length) : 0;
+  // Some serverless adapters put a number among them.
+  return req
+    ? req.rawHeaders.reduce((sum, text) => sum + String(text).length, req.originalUrl.length)
+    : 0;
 }
