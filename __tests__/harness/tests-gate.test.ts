@@ -160,7 +160,9 @@ test.each([
   ['pytest', 'pytest ./../other', false],
   ['pytest', 'uv run pytest /other/tests', false],
   ['python -m pytest', 'python -m pytest ..', false],
-  ['go test', 'go test ../other/...', false],
+  ['go test', 'go test -cover ../other/...', false],
+  ['jest', 'jest --coverage ../other', false],
+  ['jest', 'jest -t /api/users', true],
   ['git pull', 'git pull ../upstream', true],
 ])('for %j, the operands of %j keep it in the project: %s', async (command, line, inside) => {
   expect(await opens(line, { ...TESTS, openedBy: [{ command }] })).toBe(inside);

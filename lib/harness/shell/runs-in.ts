@@ -19,10 +19,10 @@ const WORKSPACE_OPTIONS = new Map([
 ]);
 /** These run the tests at the paths that they are given. Another command may only read its operands. */
 const TEST_RUNNER = /^(?:(?:\S+ -m )?pytest|jest|vitest|mocha|rspec|go test) /;
-const MAY_LEAD_OUT = /^(?:\/|(?:\.\/)?\.\.(?:\/|$))/;
-/** A runner's options that name a report, a cache or its settings. */
-const TAKES_OWN_FILE =
-  /^-[co]$|^-(?![^=]*=).*(?:xml|report|out|cov|profile|log|temp|cache|config)/i;
+const LEADS_UP = /^(?:\.\/)?\.\.(?:\/|$)/;
+const TAKES_REPORT = /^--?(?:junit-?xml|html|outputFile|coverageDirectory|coverprofile)$/;
+/** After any other option, a word with a leading slash may be its value, as in `-t /api/users`. */
+const TAKES_NOTHING = /^(?!-)|^-[qsvx]+$/;
 
 /** Many gates may have one prerequisite. */
 const inProject = new WeakMap<ShellCommand, boolean>();
@@ -60,10 +60,10 @@ function foldersOf({ program, folder }: ShellCommand, words: string[]): (string 
 
 /** The operands that may lead out of the folder. */
 function testsAmong(words: string[]): string[] {
-  return words.filter(
-    (word, index) =>
-      index > 0 && MAY_LEAD_OUT.test(word) && !TAKES_OWN_FILE.test(words[index - 1]!),
-  );
+  return words.slice(1).filter((word, before) => {
+    if (word.startsWith('/')) return TAKES_NOTHING.test(words[before]!);
+    return LEADS_UP.test(word) && !TAKES_REPORT.test(words[before]!);
+  });
 }
 
 function valuesIn(words: string[], option: RegExp): string[] {
