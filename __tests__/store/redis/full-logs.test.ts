@@ -82,6 +82,19 @@ describeRedis('a store full of finished answers', () => {
       expect(await survivesFilling()).toBe(false);
     });
 
+    test('goes on sparing it if another instance has written since', async () => {
+      const { store, survivesFilling } = await watchedFeed();
+      const { logs } = await redis.store({ maxLogBytes: 1_000_000 });
+      const log = logs.at('stream:news', 'k', Date.now);
+      log.watch(() => void log.read(Infinity).catch(() => {}));
+      const writer = log.open({ ...terms, kind: 'feed' });
+      writer.append('later');
+      await writer.flush();
+      await logs.usage(0);
+      await store.close();
+      expect(await survivesFilling()).toBe(true);
+    });
+
     test('does not count it again at closing, if it has been deleted', async () => {
       const { store, log } = await watchedFeed();
       await log.delete();

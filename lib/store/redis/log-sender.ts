@@ -48,6 +48,8 @@ interface Weighing {
 /** A log that is to be looked at again. */
 interface Review {
   name: LogName;
+  /** Where this instance's latest write left it. */
+  last: number;
   ms: number;
   timer: NodeJS.Timeout;
 }
@@ -97,7 +99,7 @@ export class LogSender {
     // other's expiry moves with each write.
     if (kind !== 'feed' && state === 'open') this.#weighOpen(name, entry, kind === 'bytes', chunks);
     else this.ledger.note(entry);
-    this.#planReview(name, Number(size) > maxBytes, pinned);
+    this.#planReview(name, Number(last), Number(size) > maxBytes, pinned);
     return { state: state as LogPage['state'], last: Number(last), followed: followed === '1' };
   }
 
@@ -113,7 +115,7 @@ export class LogSender {
   /** Unpins the feeds that were pinned from here, since nobody else would. */
   async close(): Promise<void> {
     this.#closed = true;
-    await inSlices([...this.#reviews.values()], ({ name }) => this.#review(name));
+    await inSlices([...this.#reviews.values()], (review) => this.#review(review));
   }
 
   /** Reports a log that has grown. An answer is pinned, as far as `pinLimitsOf` allows. */
@@ -130,31 +132,35 @@ export class LogSender {
   }
 
   /** With no further write, a burst still has to be trimmed, and a feed may lose its followers. */
-  #planReview(name: LogName, isBursting: boolean, pinned: boolean): void {
+  #planReview(name: LogName, last: number, isBursting: boolean, pinned: boolean): void {
+    const planned = this.#reviews.get(name.id);
+    if (planned) planned.last = last;
     if (this.#closed || !(isBursting || pinned)) return;
     const ms = isBursting ? BURST_MS : FOLLOWED_MS;
-    const planned = this.#reviews.get(name.id);
     if (planned && planned.ms <= ms) return;
     clearTimeout(planned?.timer);
-    const timer = setTimeout(() => void this.#review(name), ms).unref();
-    this.#reviews.set(name.id, { name, ms, timer });
+    const timer = setTimeout(() => void this.#review(review), ms).unref();
+    const review: Review = { name, last, ms, timer };
+    this.#reviews.set(name.id, review);
   }
 
-  async #review(name: LogName): Promise<void> {
+  async #review({ name, last, timer }: Review): Promise<void> {
     const { link } = this;
     const { owner, id } = name;
-    clearTimeout(this.#reviews.get(id)?.timer);
+    clearTimeout(timer);
     this.#reviews.delete(id);
     const reply = await link
-      .run<Reviewed>(link.shardOf(owner), 'reviewLog', logKeys(id))
+      .run<Reviewed>(link.shardOf(owner), 'reviewLog', logKeys(id), [last])
       .catch(() => {});
+    // A write has come meanwhile, and planned the next review.
+    if (this.#reviews.has(id)) return;
     // While Redis gives no answer, it is asked again as soon as for a burst.
-    if (reply === undefined) return this.#planReview(name, true, false);
+    if (reply === undefined) return this.#planReview(name, last, true, false);
     if (!Array.isArray(reply)) return;
     const [stamp = 0, , size = 0, ttlMs = 0, isBursting, inUse] = reply.map(Number);
     const [version, bytes] = [String(reply[1]), BYTES_PER_LOG + size];
     const pinned = inUse === 1 && !this.#closed;
     this.ledger.note({ owner, id, stamp, version, bytes, ttlMs, pinned });
-    this.#planReview(name, isBursting === 1, pinned);
+    this.#planReview(name, last, isBursting === 1, pinned);
   }
 }

@@ -158,11 +158,11 @@ function ops.writeLog(k, v, kind, writer, maxBytes, ttlMs, inSession, newState, 
 end
 
 -- Trims what is left of a burst. Gives the figures for the ledger, whether more is left, and
--- whether it is a feed in use.
-function ops.reviewLog(k)
+-- whether it is a feed in use. A feed that has gone past "last" is left to its latest writer.
+function ops.reviewLog(k, _, last)
   local key, content = KEYS[k], KEYS[k + 1]
   local log, head = parseLog(call('GET', key))
-  if not log or log.state == 'removed' then return 0 end
+  if not log or log.state == 'removed' or (log.kind == 'feed' and log.last ~= last) then return 0 end
   if trimToLimit(content, log) then saveLog(key, head, log, 'KEEPTTL') end
   local more = log.size > log.maxBytes and log.first < log.last - 1
   local inUse = log.kind == 'feed' and log.state == 'open' and log.followedUntil > now
