@@ -191,6 +191,19 @@ test('a call that came before the shutdown is served, though it had not begun', 
   expect(warnings).toEqual([]);
 });
 
+test('a client that never sends the rest of its body does not hold up the shutdown', async () => {
+  let onArrival;
+  const arrived = new Promise((resolve) => (onArrival = resolve));
+  const mount = (app, router) => app.use('/mcp', (_req, _res, next) => onArrival(next()), router);
+  const { url, registry, warnings } = await setUp({ mount });
+  request(url, { method: 'POST' })
+    .on('error', () => {})
+    .write('{');
+  await arrived;
+  await registry.close();
+  expect(warnings).toEqual([]);
+});
+
 test.each(['session', 'stateless'])(
   'the next %s call on a connection that was promised to stay open is served',
   async (era) => {

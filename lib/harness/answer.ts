@@ -17,7 +17,12 @@ const MAX_REPORTED_TOOLS = 100;
  * Acts on one event, and gives the answer in its dialect. There is no `req` for a call that is
  * made in process.
  */
-export async function answerEvent(
+export function answerEvent(...parts: Parameters<typeof actOn>): Promise<object | Refusal> {
+  const [{ answering }] = parts;
+  return actOn(...parts).finally(answering.begin());
+}
+
+async function actOn(
   settings: HarnessSettings,
   event: HookEvent,
   sender: Caller,

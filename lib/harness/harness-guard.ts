@@ -5,7 +5,6 @@ import { readJsonBody, startOfBody } from '../http/json-body.js';
 import { FOREIGN_ORIGIN, pageBehind } from '../http/origin.js';
 import { closeConnectionAfter, sendJson, sendProblem } from '../http/respond.js';
 import { MAX_TIMER_MS } from '../options.js';
-import { Pending } from '../pending.js';
 import { Refusal } from '../refusal.js';
 import { budgetOwnerOf, type Caller } from '../registry/caller.js';
 import { bearerOf } from '../registry/credentials.js';
@@ -55,13 +54,12 @@ export type HarnessGuard = InProcess & Router;
 export function harnessGuard(options?: HarnessGuardOptions): HarnessGuard {
   const settings = parseHarnessOptions(options);
   const { core, flood, allowsOrigin, checkBearer } = settings;
-  const hooks = new Pending<void>();
   core.attach({
     verifiesTokens: checkBearer !== undefined,
     report: (snapshot) => reportSessions(settings, snapshot),
-    drain: () => hooks.settled(),
+    drain: () => settings.answering.settled(),
     // More may have come while the other parts were draining, and they need the store too.
-    close: () => hooks.settled(),
+    close: () => settings.answering.settled(),
   });
 
   /** With no route, it serves the state. */
@@ -79,7 +77,7 @@ export function harnessGuard(options?: HarnessGuardOptions): HarnessGuard {
     }
     return (req, res, next) => {
       useDictionaryMode(req, res);
-      serve(req, res).finally(hooks.begin()).catch(next);
+      serve(req, res).catch(next);
     };
   }
 

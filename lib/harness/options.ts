@@ -1,6 +1,7 @@
 import * as z from 'zod';
 import { type AllowedOrigins, allowedOriginsOption } from '../http/origin.js';
 import { callback, parseOptions, positiveInteger, timerMs } from '../options.js';
+import { Pending } from '../pending.js';
 import { type FloodOption, floodOption } from '../registry/budget.js';
 import { type Registry, registryOption } from '../registry/registry.js';
 import { bearerCheck, type VerifyToken } from '../registry/bearer.js';
@@ -88,6 +89,8 @@ export function parseHarnessOptions(options: HarnessGuardOptions | undefined) {
     ...given,
     core,
     sessions: core.part(Sessions),
+    /** The events that a shutdown has to wait for. */
+    answering: new Pending<void>(),
     /** The tools whose kind has been guessed, and reported. */
     unknownTools: new Set<string>(),
     allowsOrigin: allowedOrigins,

@@ -37,6 +37,8 @@ import { identify, isStateless, isTooLate, reportRefusal, type Visit } from './v
 
 const SWEEP_MS = 1000;
 const DRAIN_POLL_MS = 20;
+/** With no call running, a client that is slow to send or to read gets this long. */
+const LAST_ARRIVALS_MS = 2000;
 
 /** All that stands behind one router: it sends each request to its era, and winds both down. */
 export class Endpoint implements Part {
@@ -148,7 +150,9 @@ export class Endpoint implements Part {
   async drain(): Promise<void> {
     this.#stateless.listeners.end();
     await this.#table.letGoOfReaders();
-    while (!this.#closed && (this.#table.busy || this.#stateless.busy || this.#arrivals.busy)) {
+    for (let busyAt = performance.now(); !this.#closed;) {
+      if (this.#table.busy || this.#stateless.busy) busyAt = performance.now();
+      else if (!this.#arrivals.busy || performance.now() - busyAt > LAST_ARRIVALS_MS) return;
       // One that was waiting for its server may have begun since the last look.
       for (const each of [...this.#table.transports, ...this.#stateless.transports]) {
         each.endEventStreams();
