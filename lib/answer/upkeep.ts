@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { inSlices } from '../in-slices.js';
 import type { Core, Dropped, Part } from '../registry/core.js';
 import { Quota } from '../registry/quota.js';
-import { isPrincipalOwner, reaches } from '../store/owner.js';
+import { isDropped, isPrincipalOwner } from '../store/owner.js';
 import { Claim } from './claim.js';
 import { Lease, type Rules, type Stored, type Work } from './lease.js';
 import { BEAT_EVERY_MS, Pulse } from './pulse.js';
@@ -188,10 +188,4 @@ export class Upkeep implements Part {
     }
     this.#retrying = false;
   }
-}
-
-/** Whether `endSession` or `forget` reaches something of this owner, session and tenant. */
-export function isDropped(held: Dropped, { owner, session, tenant }: Dropped): boolean {
-  const inSession = session === undefined || held.session === session;
-  return held.owner === owner && inSession && reaches(tenant, held.tenant);
 }

@@ -19,3 +19,16 @@ export function keyWithin(outer: string, name: string): string {
 export function reaches(tenant: string | undefined, storedUnder: string | undefined): boolean {
   return tenant === undefined || storedUnder === undefined || tenant === storedUnder;
 }
+
+/** Whose something is. */
+interface Holder {
+  owner: string;
+  session?: string | undefined;
+  tenant?: string | undefined;
+}
+
+/** Whether dropping a session, or with none all that an owner has, reaches what is held. */
+export function isDropped(held: Holder, { owner, session, tenant }: Holder): boolean {
+  const inSession = session === undefined || held.session === session;
+  return held.owner === owner && inSession && reaches(tenant, held.tenant);
+}

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { isDropped } from '../answer/upkeep.js';
 import { inSlices } from '../in-slices.js';
 import type { Core, Dropped, Part, Snapshot } from '../registry/core.js';
 import type { Records, Subscription } from '../store/contract.js';
+import { isDropped } from '../store/owner.js';
 import { Headcount } from './headcount.js';
 import { type StopReason, turnRecords, type TurnSettings } from './options.js';
 import { type Ticket, watchTicket } from './ticket.js';

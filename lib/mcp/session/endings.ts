@@ -1,6 +1,5 @@
 import type { Caller } from '../../registry/caller.js';
-import type { Dropped } from '../../registry/core.js';
-import { isPrincipalOwner, principalOwner, reaches } from '../../store/owner.js';
+import { isPrincipalOwner, principalOwner } from '../../store/owner.js';
 import type { McpSettings } from '../options.js';
 import type { Access } from '../pairing/access.js';
 import type { McpCloseReason } from '../server.js';
@@ -27,11 +26,6 @@ export function callerOf({ record, access }: Ending): McpSessionEnd['caller'] {
   const principal = isPrincipalOwner(owner) ? owner.slice(principalOwner('').length) : undefined;
   const whose = access?.caller ?? { principal, owner, tenant };
   return { principal: whose.principal, owner: whose.owner, tenant: whose.tenant, session };
-}
-
-export function isDropped(caller: McpSessionEnd['caller'], { owner, session, tenant }: Dropped) {
-  const inSession = session === undefined || session === caller.session;
-  return caller.owner === owner && inSession && reaches(tenant, caller.tenant);
 }
 
 /** Tells the app of the sessions that are gone for good. */

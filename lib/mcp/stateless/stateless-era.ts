@@ -2,7 +2,7 @@ import type { ServerResponse } from 'node:http';
 import { isClosed, onceClosed } from '../../http/closing.js';
 import { Refusal, SHUTTING_DOWN } from '../../refusal.js';
 import type { OwnerName } from '../../registry/core.js';
-import { reaches } from '../../store/owner.js';
+import { isDropped } from '../../store/owner.js';
 import { type Extra, extraOf } from '../call-context.js';
 import { Charge } from '../charge.js';
 import type { McpSettings } from '../options.js';
@@ -118,7 +118,7 @@ export class StatelessEra {
 
   /** In this era, to drop the connection is to cancel the call. */
   forget({ owner, tenant }: OwnerName): void {
-    const matches = ({ caller }: Visit) => caller.owner === owner && reaches(tenant, caller.tenant);
+    const matches = ({ caller }: Visit) => isDropped(caller, { owner, tenant });
     this.listeners.end(matches);
     for (const [{ visit }, build] of this.#running) {
       if (!matches(visit)) continue;

@@ -7,7 +7,7 @@ import {
   type LogWriter,
   type Usage,
 } from '../contract.js';
-import { keyWithin, reaches } from '../owner.js';
+import { isDropped, keyWithin } from '../owner.js';
 import { pinLimitsOf } from '../sizes.js';
 import { Entry } from './holding.js';
 import { Bytes, Events, type LogContent, MAX_BURST_BYTES, UNCOUNTED_BYTES } from './log-content.js';
@@ -113,8 +113,8 @@ export class MemoryLogs implements Logs {
   dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     const weighed = Array.from(this.#budget.holdingOf(owner) ?? [], ({ log }) => log);
     for (const log of [...weighed, ...this.#trimmed]) {
-      if (log.owner !== owner || (session !== undefined && log.terms.session !== session)) continue;
-      if (reaches(tenant, log.terms.tenant)) this.#drop(log);
+      const held = { owner: log.owner, session: log.terms.session, tenant: log.terms.tenant };
+      if (isDropped(held, { owner, session, tenant })) this.#drop(log);
     }
   }
 

@@ -1,7 +1,7 @@
 import { type LogPage, type LogTerms, type LogWriter, PAGE_BYTES } from '../contract.js';
 import { Events, MAX_BURST_BYTES } from '../memory/log-content.js';
 import { BYTES_PER_LOG } from '../memory/logs.js';
-import { reaches } from '../owner.js';
+import { isDropped } from '../owner.js';
 import { warn } from '../warning.js';
 import { newVersion } from './encoding.js';
 import type { Link } from './link.js';
@@ -108,8 +108,8 @@ export class Feeds {
 
   dropSession(owner: string, session: string | undefined, tenant: string | undefined): void {
     for (const { name, terms } of this.#queues.values()) {
-      const matches = name.owner === owner && (session === undefined || terms.session === session);
-      if (matches && reaches(tenant, terms.tenant)) this.discard(name.id);
+      const held = { owner: name.owner, session: terms.session, tenant: terms.tenant };
+      if (isDropped(held, { owner, session, tenant })) this.discard(name.id);
     }
   }
 
