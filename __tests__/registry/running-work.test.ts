@@ -5,7 +5,7 @@ import express from 'express';
 import fc from 'fast-check';
 import { eventStream, idempotencyKey, turnGuard } from 'sessionward';
 import { Crowd } from '../../lib/registry/crowd.js';
-import { RunningWork } from '../../lib/registry/running-work.js';
+import { headerBytesOf, RunningWork } from '../../lib/registry/running-work.js';
 import { eventually } from '../idempotency/guarded-app.js';
 import { dataOf, watchEvents } from '../support/events.js';
 import { testLogin, testRegistry } from '../support/registry.js';
@@ -162,4 +162,8 @@ test('a crowd gives up the oldest of whoever holds most, and of a principal last
     }
   });
   fc.assert(property, { seed: 1, numRuns: 200 });
+});
+
+test('a head is weighed though a serverless adapter has put a number among its headers', () => {
+  expect(headerBytesOf({ originalUrl: '/mcp', rawHeaders: ['content-length', 120] })).toBe(21);
 });
